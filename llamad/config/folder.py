@@ -1,0 +1,85 @@
+"""The folder of TOML files: which of them are models, and the host's llamad.toml."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamad.config.model import Layer, is_table, parse_setting, plain_name, stray_problem
+from llamad.config.settings import HOST_TABLES, MODEL, OPEN_TABLES
+from llamad.config.source import Entry, Source
+from llamad.problems import Problem, did_you_mean
+
+HOST_FILE = "llamad.toml"
+# What a unit's instance, a folder and a socket's path can all hold without escapes.
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+def name_problem(path: Path) -> Problem | None:
+    if path.suffix == ".toml" and NAME.fullmatch(path.stem):
+        return None
+    stem = re.sub(r"(?i)\.toml(\.txt)?$", "", path.name)
+    better = re.sub(r"[^A-Za-z0-9_.-]+", "-", stem).strip("-_.")[:64] or "model"
+    message = "this file name cannot be an instance: that is up to 64 letters, digits, `.`, `_` and `-`, then .toml"
+    return Problem(path, message, f"rename it to {better}.toml")
+
+
+def list_models(folder: Path) -> tuple[dict[str, Path], list[Problem]]:
+    """Model files by name, and a problem for each misnamed one. Raises OSError if the folder is unreadable."""
+    models, problems = {}, []
+    for file_name in sorted(os.listdir(folder)):
+        # Editors' and dpkg's leftovers start with a dot or #, or end in something else.
+        if file_name == HOST_FILE or not re.fullmatch(r"(?is)[^.#].*\.toml(\.txt)?", file_name):
+            continue
+        path = folder / file_name
+        if problem := name_problem(path):
+            problems.append(problem)
+        else:
+            models[file_name.removesuffix(".toml")] = path
+    return models, problems
+
+
+@dataclass(frozen=True)
+class HostConfig:
+    source: Source
+    defaults: Layer
+    problems: list[Problem]
+
+    @classmethod
+    def read(cls, folder: Path) -> "HostConfig":
+        path = folder / HOST_FILE
+        return cls.of(Source.read(path) if os.path.lexists(path) else Source(path, ""))
+
+    @classmethod
+    def of(cls, source: Source) -> "HostConfig":
+        problems = list(source.syntax_errors)
+        defaults = Layer()
+        for entry in Entry(source, (), source.data).children():
+            if entry.key != "defaults" and entry.key not in HOST_TABLES:
+                problems.append(entry.problem(f"unknown key `{entry.key[:100]}`", _host_key_fix(entry.key)))
+            elif not is_table(entry, problems):
+                continue
+            elif entry.key == "defaults":
+                defaults = Layer.read(entry)
+                problems += defaults.problems + [stray_problem(stray, []) for stray in defaults.strays]
+            else:
+                _check_table(entry, problems)
+        return cls(source, defaults, problems)
+
+
+def _host_key_fix(key: str) -> str:
+    if key in OPEN_TABLES:
+        return f"in {HOST_FILE} this table is [defaults.{key}]"
+    if plain_name(key) in MODEL:
+        return "this key goes under [defaults], or in a model's own NAME.toml"
+    return did_you_mean(key, ["defaults", *HOST_TABLES]) or "settings for every model go under [defaults]"
+
+
+def _check_table(table: Entry, problems: list[Problem]) -> None:
+    known = HOST_TABLES[table.key]
+    for entry in table.children():
+        if setting := known.get(plain_name(entry.key)):
+            parse_setting(setting, entry, problems)
+        else:
+            fix = did_you_mean(entry.key, known) or f"[{table.key}] takes {', '.join(known)}"
+            problems.append(entry.problem(f"unknown key `{entry.key[:100]}`", fix))

@@ -1,0 +1,115 @@
+"""The kinds of value that a setting can take: how each is parsed, described and given as JSON Schema."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION_PART = r"(\d+(?:\.\d+)?) ?(ms|s|min|m|h|d) ?"
+_SIZE = r"(\d+(?:\.\d+)?) ?([KMGT])(i?B)?"
+_TRUTH = {"true": True, "on": True, "yes": True, "1": True, "enabled": True}
+_TRUTH |= {"false": False, "off": False, "no": False, "0": False, "disabled": False}
+
+
+@dataclass(frozen=True)
+class Kind:
+    expects: str
+    schema: dict[str, Any]
+    parse: Callable[[Any], Any]  # raises ValueError
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def truth(value: object) -> bool | None:
+    """What a value means as a switch, or None when it is no kind of yes or no."""
+    return _TRUTH.get(str(value).lower())
+
+
+def _boolean(value: Any) -> bool | None:
+    _require(truth(value) is not None)
+    return truth(value)
+
+
+def _text(value: Any) -> str:
+    _require(isinstance(value, str) and value.strip() and not re.search(r"[\x00-\x1f\x7f]", value))
+    return str(value)
+
+
+def _texts(value: Any) -> list[str]:
+    return [_text(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _host(value: Any) -> str:
+    if _text(value) == "localhost":
+        return "127.0.0.1"
+    return str(ipaddress.ip_address(value.strip("[]")))
+
+
+def _duration(value: Any) -> float:
+    text = str(value).strip()
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    _require(re.fullmatch(f"(?:{_DURATION_PART})+", text))
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))
+
+
+def _size(value: Any) -> int:
+    match = re.fullmatch(_SIZE, _text(value), re.IGNORECASE)
+    if not match:
+        raise ValueError
+    return int(float(match[1]) * (1 << 10 * ("KMGT".index(match[2].upper()) + 1)))
+
+
+def _gpu(value: Any) -> str | list[int | str]:
+    if isinstance(value, str):
+        if value.lower() in ("auto", "none"):
+            return value.lower()
+        value = [part.strip() for part in value.split(",")]
+    cards = value if isinstance(value, list) else [value]
+    _require(cards)
+    return [int(card) if str(card).isdecimal() else _text(card) for card in cards]
+
+
+def _command(value: Any) -> list[str]:
+    words = _texts(value)
+    _require(words)
+    return words
+
+
+def _repository(value: Any) -> str:
+    _require(re.fullmatch(r"[\w.-]+/[\w.-]+(:[\w.-]+)?", _text(value)))
+    return str(value)
+
+
+def integer(low: int, high: int) -> Kind:
+    def parse(value: Any) -> int:
+        _require(str(value).isdecimal() and low <= int(value) <= high)
+        return int(value)
+
+    return Kind(f"a whole number from {low} to {high}", {"type": "integer", "minimum": low, "maximum": high}, parse)
+
+
+def _one_or_more(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [schema, {"type": "array", "items": schema}]}
+
+
+_STRING = {"type": "string", "minLength": 1}
+BOOLEAN = Kind("true or false", {"type": "boolean"}, _boolean)
+TEXT = Kind("text on one line", _STRING, _text)
+PATH = Kind("a path", _STRING, _text)
+TEXTS = Kind("text or a list of texts", _one_or_more(_STRING), _texts)
+COMMAND = Kind("a path, or a list of a path and its first arguments", _one_or_more(_STRING), _command)
+HOST = Kind('an IP address such as "0.0.0.0"', _STRING, _host)
+REPOSITORY = Kind('"org/repo" or "org/repo:QUANT"', _STRING, _repository)
+DURATION = Kind('a time such as "90s" or "15m"', {"type": ["string", "number"]}, _duration)
+SIZE = Kind('a size such as "48G"', _STRING, _size)
+GPU = Kind(
+    '"auto", "none", or one or more of: index, UUID, PCI address, name',
+    _one_or_more({"type": ["string", "integer"], "minimum": 0}),
+    _gpu,
+)

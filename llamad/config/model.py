@@ -1,0 +1,196 @@
+"""The settings of one model: its file, checked against the declarations and laid over [defaults]."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llamad.config.settings import BY_SERVER_NAME, HOST_TABLES, MODEL, OPEN_TABLES, Setting
+from llamad.config.source import Entry, Source
+from llamad.problems import Problem, did_you_mean, shown
+
+_NO_GATEWAY = "has no effect: this version has no gateway"
+
+
+def plain_name(key: str) -> str:
+    return key.strip().lstrip("-").replace("_", "-")
+
+
+@dataclass
+class Layer:
+    """What one file says about a model. Only entries that passed their check are in it."""
+
+    settings: dict[str, Entry] = field(default_factory=dict)
+    server: list[Entry] = field(default_factory=list)
+    env: dict[str, Entry] = field(default_factory=dict)
+    service: dict[str, Entry] = field(default_factory=dict)
+    variants: list[Entry] = field(default_factory=list)
+    # Keys that are not llamad's. What to say about them depends on what the binary lists.
+    strays: list[Entry] = field(default_factory=list)
+    # Settings whose value was refused, so that they are not reported as missing too.
+    refused: set[str] = field(default_factory=set)
+    problems: list[Problem] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, table: Entry) -> "Layer":
+        layer = cls()
+        for entry in table.children():
+            name = plain_name(entry.key).lower()
+            if name in MODEL:
+                layer._set(MODEL[name], entry)
+            elif name not in OPEN_TABLES:
+                layer.strays.append(entry)
+            elif is_table(entry, layer.problems):
+                add = {"server": layer._option, "env": layer._variable, "service": layer._directive}
+                for child in entry.children():
+                    add.get(name, layer._variant)(child)
+        return layer
+
+    def _set(self, setting: Setting, entry: Entry) -> None:
+        if setting.name in self.settings:
+            self.problems.append(entry.problem(f"`{setting.name}` is set twice", "keep only one of the two"))
+        elif parsed := parse_setting(setting, entry, self.problems):
+            self.settings[setting.name] = parsed
+        else:
+            self.refused.add(setting.name)
+
+    def _option(self, entry: Entry) -> None:
+        if setting := BY_SERVER_NAME.get(plain_name(entry.key)):
+            self._set(setting, entry)
+        else:
+            self.server.append(entry)
+
+    def _misplaced(self, entry: Entry) -> bool:
+        if misplaced := plain_name(entry.key) in MODEL:
+            self.problems.append(belongs_on_top(entry))
+        return misplaced
+
+    def _variable(self, entry: Entry) -> None:
+        if self._misplaced(entry):
+            return
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", entry.key):
+            fix = "use letters, digits and _; an option of llama-server goes under [server]"
+            self.problems.append(entry.problem(f"{shown(entry.key)} cannot name an environment variable", fix))
+        elif not isinstance(entry.value, str | int | float) or "\0" in str(entry.value):
+            self.problems.append(entry.problem(f"`{entry.key}` must be text or a number", "put it in quotes"))
+        else:
+            # Programs test such variables against "1" more often than against "true".
+            value = int(entry.value) if isinstance(entry.value, bool) else entry.value
+            self.env[entry.key] = replace(entry, value=str(value))
+
+    def _directive(self, entry: Entry) -> None:
+        if self._misplaced(entry):
+            return
+        values = entry.value if isinstance(entry.value, list) else [entry.value]
+        texts = [("yes" if value else "no") if isinstance(value, bool) else str(value) for value in values]
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*", entry.key):
+            fix = "directives look like CPUAffinity; an option of llama-server goes under [server]"
+            self.problems.append(entry.problem(f"{shown(entry.key)} is not a systemd directive", fix))
+        elif any(isinstance(value, dict | list) for value in values):
+            self.problems.append(entry.problem(f"`{entry.key}` must be text, a number or a list of them"))
+        elif any(re.search(r"[\x00-\x08\x0a-\x1f]|\\\s*$", text) for text in texts):
+            message = f"`{entry.key}` must be one line and not end in a backslash"
+            self.problems.append(entry.problem(message, "use a list to repeat a directive"))
+        else:
+            self.service[entry.key] = replace(entry, value=texts)
+
+    def _variant(self, entry: Entry) -> None:
+        if is_table(entry, self.problems):
+            self.variants.append(entry)
+            self.problems.append(entry.problem(f"the variant {shown(entry.key)} {_NO_GATEWAY}", fatal=False))
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    source: Source
+    settings: dict[str, Entry]
+    server: list[Entry]  # those of [defaults] first
+    env: dict[str, Entry]
+    service: dict[str, Entry]
+    variants: list[Entry]
+    strays: list[Entry]
+    refused: set[str]
+    problems: list[Problem]
+
+    @classmethod
+    def read(cls, name: str, source: Source, defaults: Layer) -> "ModelConfig":
+        own = Layer.read(Entry(source, (), source.data))
+        inherited = dict(defaults.settings)
+        if own.settings.keys() & {"model", "hf"}:
+            inherited = {key: entry for key, entry in inherited.items() if key not in ("model", "hf")}
+        return cls(
+            name,
+            source,
+            settings=inherited | own.settings,
+            server=defaults.server + own.server,
+            env=defaults.env | own.env,
+            service=defaults.service | own.service,
+            variants=own.variants,
+            strays=own.strays,
+            refused=own.refused,
+            problems=source.syntax_errors + own.problems,
+        )
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.settings:
+            return self.settings[name].value
+        default = MODEL[name].default
+        return None if default is None else MODEL[name].kind.parse(default)
+
+    def entry(self, name: str) -> Entry:
+        """Where a setting stands; for one that is not set, just the file."""
+        return self.settings.get(name) or Entry(self.source, (name,), None)
+
+    def digest(self) -> str:
+        """Equal for two versions of a file that differ only in comments and spacing."""
+        tables = [self.settings.values(), self.server, self.env.values(), self.service.values()]
+        text = json.dumps([[(entry.key, entry.value) for entry in table] for table in tables], default=str)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def parse_setting(setting: Setting, entry: Entry, problems: list[Problem]) -> Entry | None:
+    try:
+        value = setting.kind.parse(entry.value)
+    except ValueError:
+        message = f"`{entry.key}` cannot be {shown(entry.value)}"
+        problems.append(entry.problem(message, f"write {setting.kind.expects}"))
+        return None
+    if setting.for_gateway:
+        problems.append(entry.problem(f"`{setting.name}` {_NO_GATEWAY}", fatal=False))
+    return replace(entry, value=value)
+
+
+def is_table(entry: Entry, problems: list[Problem]) -> bool:
+    if not isinstance(entry.value, dict):
+        fix = f"write [{'.'.join(entry.keys)}] on a line of its own, with its keys below"
+        problems.append(entry.problem(f"`{entry.key}` must be a table", fix))
+    return isinstance(entry.value, dict)
+
+
+def belongs_on_top(entry: Entry) -> Problem:
+    table = ".".join(entry.keys[:-1])
+    place = "under [defaults]" if table.startswith("defaults") else "above the first [table]"
+    return entry.problem(f"`{entry.key}` is a setting of llamad, not of [{table}]", f"move it {place}")
+
+
+def stray_problem(entry: Entry, server_options: list[str]) -> Problem:
+    """Say where a key that is not llamad's belongs, or what it may have been meant as."""
+    name = plain_name(entry.key)
+    prefix = "".join(f"{key}." for key in entry.keys[:-1])
+    if name in server_options:
+        fix = f"this key goes under [{prefix}server]"
+    elif name == "defaults" or name in HOST_TABLES:
+        fix = "this table goes at the top level of llamad.toml"
+    elif guess := did_you_mean(name, [*MODEL, *OPEN_TABLES]):
+        fix = guess
+    elif guess := did_you_mean(name, server_options):
+        fix = f"{guess} That goes under [{prefix}server]"
+    elif re.fullmatch(r"[A-Z][A-Z0-9_]+", entry.key):
+        fix = f"an environment variable goes under [{prefix}env]"
+    elif entry.key[:1].isupper():
+        fix = f"a systemd directive goes under [{prefix}service]"
+    else:
+        fix = f"an option of llama-server goes under [{prefix}server]; see llamad.toml(5) for the rest"
+    return entry.problem(f"unknown key `{entry.key[:100]}`", fix)

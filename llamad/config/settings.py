@@ -1,0 +1,103 @@
+"""Every setting, declared once. Validation, docs/settings.md and the JSON Schemas come from here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from llamad.config import kinds
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    kind: kinds.Kind
+    doc: str
+    default: Any = None
+    # llama-server's own names for the same thing. They are accepted under [server].
+    server_names: tuple[str, ...] = ()
+    # Only a gateway would read it. It is checked, and `llamad check` says that it has no effect.
+    for_gateway: bool = False
+
+
+def _table(*settings: Setting) -> dict[str, Setting]:
+    return {setting.name: setting for setting in settings}
+
+
+MODEL = _table(
+    Setting(
+        "model",
+        kinds.PATH,
+        "The GGUF file; for a model in shards, the first shard. Required unless `hf` is set.",
+        server_names=("model", "m"),
+    ),
+    Setting(
+        "hf",
+        kinds.REPOSITORY,
+        "A Hugging Face repository, which llama-server downloads into the model's cache folder.",
+        server_names=("hf", "hfr", "hf-repo"),
+    ),
+    Setting(
+        "binary",
+        kinds.COMMAND,
+        "The llama-server to run; by default the one on the system's PATH. "
+        "A program named `llama` is run as `llama server`.",
+    ),
+    Setting(
+        "port",
+        kinds.integer(1, 65535),
+        "The model's own TCP port. Without it, the model listens on a private Unix socket.",
+        server_names=("port",),
+    ),
+    Setting("host", kinds.HOST, "The address that `port` listens on.", "127.0.0.1", server_names=("host",)),
+    Setting("gpu", kinds.GPU, "The NVIDIA cards that the model may use, in the order written.", "auto"),
+    Setting("mlock", kinds.BOOLEAN, "Lock the weights that are in host memory, so they are never paged out.", False),
+    Setting(
+        "user",
+        kinds.TEXT,
+        "Run in the same sandbox under this account, for files that others cannot read. `~` then means its home.",
+    ),
+    Setting(
+        "api-key-file",
+        kinds.PATH,
+        "A file of API keys, one per line. Beyond loopback, this or `allow-anonymous` is required.",
+        server_names=("api-key-file",),
+    ),
+    Setting("allow-anonymous", kinds.BOOLEAN, "Serve beyond loopback with no key.", False),
+    Setting(
+        "drain-timeout",
+        kinds.DURATION,
+        "How long a stop or a restart waits for requests in flight.",
+        "10m",
+    ),
+    Setting("aliases", kinds.TEXTS, "More names for the model. No two models may share a name.", []),
+    Setting("on-demand", kinds.BOOLEAN, "A request may start the model.", True, for_gateway=True),
+    Setting("idle-stop", kinds.DURATION, "Stop an on-demand model after this long unused.", for_gateway=True),
+    Setting("min-stay", kinds.DURATION, "Do not evict the model this soon after a request.", 0, for_gateway=True),
+    Setting("listed", kinds.BOOLEAN, "Show the model in the list of all models.", True, for_gateway=True),
+    Setting("drop-params", kinds.TEXTS, "Request fields to remove.", [], for_gateway=True),
+    Setting("keep-context", kinds.BOOLEAN, "Keep conversations across a swap.", for_gateway=True),
+)
+
+# Tables of a model whose keys are not llamad's.
+OPEN_TABLES = {
+    "server": "Any option that the binary lists in `--help`, under any of its names.",
+    "env": "Environment variables for llama-server.",
+    "service": "Any systemd `[Service]` directive, in systemd's own syntax. A list repeats the directive.",
+    "variants": "More names for the same loaded model, each a table of request defaults. Needs a gateway.",
+}
+
+# Tables of llamad.toml, beside [defaults].
+HOST_TABLES = {
+    "limits": _table(
+        Setting("max-loaded", kinds.integer(1, 1000), "On-demand models loaded at once.", for_gateway=True),
+        Setting("ram", kinds.SIZE, "Host memory that on-demand models may hold.", for_gateway=True),
+    ),
+    "gateway": _table(
+        Setting("listen", kinds.TEXTS, "Addresses to listen on.", "127.0.0.1:9930", for_gateway=True),
+        Setting("max-wait", kinds.DURATION, "How long a request waits for room.", "30s", for_gateway=True),
+        Setting("api-key-file", kinds.PATH, "A file of API keys, one per line.", for_gateway=True),
+        Setting("allow-anonymous", kinds.BOOLEAN, "Serve beyond loopback with no key.", False, for_gateway=True),
+        Setting("allow-origins", kinds.TEXTS, "Web origins that may call it.", [], for_gateway=True),
+    ),
+}
+
+BY_SERVER_NAME = {name: setting for setting in MODEL.values() for name in setting.server_names}

@@ -1,0 +1,56 @@
+"""Status values as words, the same in the CLI, the dashboard and a unit's status line."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from llamad.control.types import ModelStatus, Status
+
+UNKNOWN = "-"
+
+
+def printable(text: str) -> str:
+    """Names and log lines must not reach a terminal as escape codes."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def ready_line(served_as: str, url: str, problem: str | None = None) -> str:
+    line = f'Serving model "{served_as}" at {url}'
+    if url.startswith("unix:"):
+        line += " (set `port` to reach it over TCP)"
+    return f"{line}. Warning: {problem}" if problem else line
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return UNKNOWN
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def rate(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.1f}"
+
+
+def slots(model: ModelStatus) -> str:
+    if not model["slots"]:
+        return UNKNOWN
+    busy = sum(slot["phase"] != "idle" for slot in model["slots"])
+    return f"{busy}/{len(model['slots'])}" + (f" +{model['queued']}" if model["queued"] else "")
+
+
+def memory(model: ModelStatus) -> str:
+    if model["vram_bytes"] is not None:
+        return f"{size(model['vram_bytes'])} VRAM"
+    return UNKNOWN if model["ram_bytes"] is None else f"{size(model['ram_bytes'])} RAM"
+
+
+def problems(status: Status) -> list[str]:
+    found = [f"{model['name']}: {model['problem']}" for model in status["models"] if model["problem"]]
+    return [printable(problem) for problem in status["problems"] + found]
+
+
+def first_steps(status: Status) -> str:
+    return (
+        f"No models yet. Write {printable(status['config_dir'])}/NAME.toml:\n\n"
+        '    model = "/path/to/model.gguf"\n    port = 8080\n\nThen run: llamad start NAME'
+    )

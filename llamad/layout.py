@@ -1,0 +1,71 @@
+"""Where llamad keeps things, under systemd and under `llamad run`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamad.control import address
+
+
+def unit_name(model: str) -> str:
+    return f"llamad@{model}.service"
+
+
+@dataclass(frozen=True)
+class Layout:
+    config: Path
+    state: Path
+    units: Path
+    runtime: Path
+    cache: Path
+    systemd: bool
+
+    @classmethod
+    def system(cls, config: Path = Path("/etc/llamad")) -> "Layout":
+        return cls(
+            config=config,
+            state=Path("/var/lib/llamad"),
+            units=Path("/etc/systemd/system"),
+            runtime=Path(address.SYSTEM_RUNTIME),
+            cache=Path("/var/cache/llamad-models"),
+            systemd=True,
+        )
+
+    @classmethod
+    def foreground(cls, config: Path) -> "Layout":
+        home = Path(address.user_state())
+        runtime = Path(address.user_runtime())
+        return cls(config, home / "models", home / "units", runtime, home / "cache", systemd=False)
+
+    @property
+    def socket(self) -> Path:
+        return self.runtime / address.SOCKET
+
+    # A model's name never starts with a dot, so these two cannot be a model's folder.
+    @property
+    def probe_cache(self) -> Path:
+        return self.state / ".probes"
+
+    @property
+    def last_good_host_file(self) -> Path:
+        return self.state / ".llamad.toml"
+
+    def model_state(self, name: str) -> Path:
+        return self.state / name
+
+    def ini(self, name: str) -> Path:
+        return self.model_state(name) / "llama.cpp" / "config.ini"
+
+    def drop_in(self, name: str) -> Path:
+        return self.units / f"{unit_name(name)}.d" / "50-llamad.conf"
+
+    def model_socket(self, name: str) -> Path:
+        return self.runtime / "models" / name / "server.sock"
+
+    def secret(self, name: str, secret: str) -> Path:
+        return self.model_state(name) / "secrets" / secret
+
+    def credential(self, name: str, secret: str) -> Path:
+        """Where the server finds a secret."""
+        if self.systemd:
+            return Path("/run/credentials") / unit_name(name) / secret
+        return self.secret(name, secret)
