@@ -1,0 +1,54 @@
+"""The options that llamad adds to the user's."""
+
+from llamad.config.model import ModelConfig
+from llamad.config.source import Entry
+from llamad.engine import drift
+from llamad.engine.build import Build
+from llamad.engine.server import Endpoint
+from llamad.engine.values import takes_path
+from llamad.engine.wishes import Wish, Wishes
+from llamad.problems import Problem
+
+
+def defaults(config: ModelConfig, wishes: Wishes, build: Build) -> Wishes:
+    """Where the build has the option and the user has not set it."""
+    slots = str(wishes["parallel"].value) if "parallel" in wishes else ""
+    values: dict[str, object] = {
+        "alias": config.name,
+        "metrics": True,  # the only place that shows the queue
+        "cors-origins": "localhost",
+        # Each waiting request holds a thread, and /health needs one too.
+        "threads-http": 32 + (min(int(slots), 1024) if slots.isdecimal() else 0),
+    }
+    if "jinja" in build and not build.options["jinja"].off:
+        values["jinja"] = True  # as in every later build; tool calls and template arguments need it
+    entry = Entry(config.source, ("server",), None)
+    return {key: Wish(value, entry) for key, value in values.items() if key in build and key not in wishes}
+
+
+def turn_on_draft(wishes: Wishes, build: Build, *, is_head: bool) -> None:
+    """Newer builds load a draft model and leave it unused unless they are told its type."""
+    draft = wishes.get("model-draft") or wishes.get("hf-repo-draft")
+    types = drift.speculation_types(wishes)
+    chosen = any(name == "none" or name.startswith("draft-") for name in types)
+    if draft and drift.names_draft_type(build) and not chosen and not is_head:
+        wishes["spec-type"] = wishes.get("spec-type", draft).but([*types, "draft-simple"])
+
+
+def listening(endpoint: Endpoint) -> dict[str, str]:
+    return {"host": endpoint.host} | ({"port": str(endpoint.port)} if endpoint.port else {})
+
+
+def environment_problems(config: ModelConfig, wishes: Wishes, build: Build) -> list[Problem]:
+    """A variable beats config.ini but loses to the command line, so a clash would differ from build to build."""
+    problems = []
+    for name, entry in config.env.items():
+        key = build.variables.get(name, "")
+        if name == "XDG_CONFIG_HOME":
+            problems.append(entry.problem(f"llamad sets {name} itself, to pass config.ini", "remove it"))
+        elif key in ("api-key", "hf-token", ""):
+            continue
+        elif key in (*wishes, "host", "port", "hf-repo", "load-mode") or takes_path(key, build.options[key]):
+            message = f"{name} would change `{key}` behind llamad's back"
+            problems.append(entry.problem(message, f"remove it, and set `{key}` under [server]"))
+    return problems

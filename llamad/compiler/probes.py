@@ -1,0 +1,146 @@
+"""Questions to a binary that load no model: its options, whether it takes some arguments, its devices."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llamad.engine.arguments import Argument
+from llamad.engine.build import Build
+from llamad.engine.failures import cause_in
+from llamad.engine.help import parse_help
+from llamad.plan.launch import Sandbox
+from llamad.problems import Invalid, Problem, did_you_mean, shown
+
+TIME_LIMIT = 30
+_MAX_OUTPUT = 1 << 20
+_MAX_REMEMBERED = 2048
+# An empty config.ini hides the user's own, and a build that reads such files says so.
+_WITH_EMPTY_INI = (
+    'd=$(mktemp -d) && mkdir "$d/llama.cpp" && : >"$d/llama.cpp/config.ini" || exit; '
+    'cd "$d"; XDG_CONFIG_HOME=$d "$@"; s=$?; rm -rf "$d"; exit $s'
+)
+
+# How to run a command in a sandbox: the real command, and more arguments for subprocess.
+Enter = Callable[[Sandbox, list[str]], tuple[list[str], dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Target:
+    command: list[str]
+    sandbox: Sandbox
+    stamps: list[Any]  # of every file that could change the answer
+
+
+@dataclass(frozen=True)
+class _Answer:
+    status: int
+    out: str
+    err: str
+
+    def reason(self) -> str:
+        lines = [line.strip() for line in self.err.splitlines() if line.strip()]
+        return cause_in(lines) or (lines[-1][:200] if lines else f"exit status {self.status}")
+
+
+class Probes:
+    """Remembers each good answer for as long as the files behind it stay the same."""
+
+    def __init__(self, enter: Enter, cache: Path | None = None) -> None:
+        self._enter = enter
+        self._cache = cache
+        self._answers: dict[str, _Answer] = {}
+        self._builds: dict[_Answer, Build] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    def build(self, target: Target) -> Build:
+        answer = self._ask(target, ["--help"])
+        if answer not in self._builds:
+            build = Build(parse_help(answer.out), reads_ini="using config file" in answer.err)
+            if answer.status and "port" not in build:
+                raise Invalid(f"{target.command[0]} does not run: {answer.reason()}")
+            if not all(key in build for key in ("model", "host", "port")):
+                fix = "set `binary` to llama.cpp's llama-server"
+                raise Invalid(f"{target.command[0]} is no llama-server: its --help lacks --model or --port", fix)
+            self._builds[answer] = build
+        return self._builds[answer]
+
+    def devices(self, target: Target) -> str:
+        # Not remembered when a card is missing: its driver may only be late.
+        wanted = target.sandbox.env["CUDA_VISIBLE_DEVICES"].count(",")
+        return self._ask(target, ["--list-devices"], keep=lambda answer: f"CUDA{wanted}:" in answer.out).out
+
+    def dry_run(self, target: Target, build: Build, arguments: list[Argument]) -> list[Problem]:
+        """llama-server stops at its first bad argument, so drop that one and ask again."""
+        problems = []
+        while arguments:
+            answer = self._ask(target, [*(word for item in arguments for word in item.words), "--version"])
+            if answer.status == 0:
+                break
+            named = re.search(r'(?:handling argument "|(?:invalid|unknown) argument: )(-[\w.-]+)"?:? ?(.*)', answer.err)
+            suspects = [item for item in arguments if named and item.words[0] == named[1]]
+            if not (named and suspects):
+                raise Invalid(f"llama-server refuses these options: {answer.reason()}")
+            problems.append(_refusal(suspects[0], build, named[2]))
+            arguments = [item for item in arguments if item not in suspects]
+        return problems
+
+    def _ask(self, target: Target, words: list[str], keep: Callable[[_Answer], bool] = bool) -> _Answer:
+        key = hashlib.sha256(repr((target, words)).encode(errors="replace")).hexdigest()
+        if len(self._locks) > _MAX_REMEMBERED:
+            self._locks, self._answers, self._builds = {}, {}, {}
+        with self._locks.setdefault(key, threading.Lock()):  # many models share one binary
+            if answer := self._answers.get(key) or self._load(key):
+                return self._answers.setdefault(key, answer)
+            answer = self._run(target.sandbox, [*target.command, *words])
+            if answer.status == 0 and keep(answer):
+                self._answers[key] = answer
+                self._store(key, answer)
+            return answer
+
+    def _load(self, key: str) -> _Answer | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return _Answer(0, *json.loads((self._cache / key).read_bytes())) if self._cache else None
+        return None
+
+    def _store(self, key: str, answer: _Answer) -> None:
+        if self._cache:
+            with contextlib.suppress(OSError):
+                self._cache.mkdir(mode=0o700, exist_ok=True)
+                (self._cache / key).write_text(json.dumps([answer.out, answer.err]))
+
+    def _run(self, sandbox: Sandbox, command: list[str]) -> _Answer:
+        argv, extra = self._enter(sandbox, ["/bin/sh", "-c", _WITH_EMPTY_INI, "sh", *command])
+        try:
+            # Files, not pipes: a program that floods its output must not fill our memory.
+            with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+                status = subprocess.run(argv, timeout=TIME_LIMIT, check=False, **streams, **extra).returncode
+                texts = (os.pread(file.fileno(), _MAX_OUTPUT, 0).decode(errors="replace") for file in (out, err))
+                return _Answer(status, *texts)
+        except subprocess.TimeoutExpired:
+            return _Answer(1, "", f"it did not finish within {TIME_LIMIT} s")
+        except OSError as error:
+            return _Answer(1, "", str(error))
+
+
+def _refusal(argument: Argument, build: Build, reason: str) -> Problem:
+    option = build.options[argument.key]
+    value = " ".join(argument.words[1:])
+    reason = "it is not a number in range" if re.fullmatch(r"sto\w+", reason.strip()) else reason.strip()[:200]
+    listed = re.search(r"allowed values: (.*?) \(", option.description) or re.search(r"[\[{](.*)[\]}]", option.hint)
+    choices = re.split(r"[,|] ?", listed[1]) if listed else []
+    if choices:
+        fix = f"{did_you_mean(value, choices)} It takes {', '.join(choices)}".strip()
+    else:
+        fix = f"its --help says: {argument.words[0]} {option.hint}: {option.description.split(' (env:')[0][:240]}"
+    message = f"llama-server refuses {shown(value)} for `{argument.entry.key}`" + (f": {reason}" if reason else "")
+    return argument.entry.problem(message, fix)

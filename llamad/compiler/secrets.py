@@ -1,0 +1,78 @@
+"""Keys and tokens. They are taken out of the options here, so that they reach no argv, INI or unit text."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamad.compiler.files import Files
+from llamad.config.model import ModelConfig
+from llamad.config.source import SECRET_NAME, Entry, read_text
+from llamad.engine.wishes import Wishes
+from llamad.plan.launch import API_KEYS, TLS_KEY
+from llamad.problems import Invalid, Problem
+
+
+@dataclass
+class Secrets:
+    credentials: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+
+
+def plain_env(config: ModelConfig) -> dict[str, str]:
+    return {name: entry.value for name, entry in config.env.items() if not SECRET_NAME.search(name)}
+
+
+def take_secrets(config: ModelConfig, wishes: Wishes, files: Files, problems: list[Problem]) -> Secrets:
+    secrets = Secrets()
+    inline = {name: entry for name, entry in config.env.items() if SECRET_NAME.search(name)}
+    for key, variable in (("api-key", "LLAMA_API_KEY"), ("hf-token", "HF_TOKEN")):
+        if key in wishes:
+            inline[variable] = wishes.pop(key).entry
+    keys = []
+    for variable, entry in inline.items():
+        _warn_if_public(entry.source.path, entry, problems)
+        if variable == "LLAMA_API_KEY":
+            written = entry.value if isinstance(entry.value, list) else str(entry.value).split(",")
+            keys += _usable_keys([str(key) for key in written], entry, problems)
+        elif "\0" in str(entry.value):
+            problems.append(entry.problem(f"`{entry.key}` cannot hold a NUL character"))
+        else:
+            secrets.env[variable] = str(entry.value)
+    if config["api-key-file"]:
+        entry = config.entry("api-key-file")
+        if (text := _read(entry, files, problems)) is not None:
+            # Older builds would take a comment, or a key with its CR, as a key.
+            lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
+            keys += _usable_keys(lines, entry, problems)
+    if keys:
+        secrets.credentials[API_KEYS] = "".join(f"{key}\n" for key in keys)
+    if (wish := wishes.pop("ssl-key-file", None)) and (text := _read(wish.entry, files, problems)) is not None:
+        secrets.credentials[TLS_KEY] = text
+    return secrets
+
+
+def _usable_keys(lines: list[str], entry: Entry, problems: list[Problem]) -> list[str]:
+    keys = [line.strip() for line in lines if line.strip()]
+    if not keys:
+        fix = "put one key on each line; `openssl rand -hex 24` makes one"
+        problems.append(entry.problem(f"`{entry.key}` holds no key, so the server would be open to all", fix))
+    elif not all(key.isprintable() and not key.startswith("#") for key in keys):
+        problems.append(entry.problem("a key starts with # or holds a control character", "choose another key"))
+    return keys
+
+
+def _read(entry: Entry, files: Files, problems: list[Problem]) -> str | None:
+    try:
+        path = Path(files.locate(files.absolute(str(entry.value), entry))[0].real)
+        text = read_text(path)
+    except Invalid as fault:
+        problems.append(entry.blame(fault))
+        return None
+    _warn_if_public(path, entry, problems)
+    return text
+
+
+def _warn_if_public(path: Path, entry: Entry, problems: list[Problem]) -> None:
+    path = path.resolve()
+    if os.stat(path).st_mode & 0o004 and all(os.stat(folder).st_mode & 0o001 for folder in path.parents):
+        problems.append(entry.problem(f"every user can read the key in {path}", f"run chmod 600 {path}", fatal=False))

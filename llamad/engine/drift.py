@@ -1,0 +1,156 @@
+"""Options whose shape changed between builds, translated in either direction. Plain renames are in build.py."""
+
+import json
+from collections.abc import Callable
+
+from llamad.config.kinds import truth
+from llamad.engine.build import Build
+from llamad.engine.wishes import Wishes
+from llamad.problems import Invalid, Problem, shown
+
+# load-mode as the three switches that it replaced. None leaves the build's default.
+_LOAD_SWITCHES = ("mmap", "mlock", "direct-io")
+_LOAD_MODES = {
+    "auto": (None, None, None),
+    "none": (False, None, None),
+    "mmap": (True, None, None),
+    "mlock": (False, True, None),
+    "mmap+mlock": (True, True, None),
+    "dio": (None, None, True),
+}
+# A build that lacks one of these options behaves as if it had this value, so asking for it is no error.
+_WHEN_ABSENT = {
+    "fit": ("off", "false"),
+    "direct-io": ("false",),
+    "cache-ram": ("0",),
+    "cache-idle-slots": ("false",),
+    "sleep-idle-seconds": ("-1",),
+    "reasoning": ("auto",),
+    "reasoning-effort": ("default",),
+    "spec-type": ("none",),
+    "log-jsonl": ("false",),
+    "cors-origins": ("*",),
+}
+
+
+def translate(wishes: Wishes, build: Build, problems: list[Problem]) -> None:
+    """Rewrite wishes in place into options that this build has."""
+    for key, wish in list(wishes.items()):
+        if key not in build and str(wish.value).lower() in _WHEN_ABSENT.get(key, ()):
+            del wishes[key]
+    for keys, rule in _RULES:
+        if involved := [wishes[key] for key in keys if key in wishes]:
+            try:
+                rule(wishes, build)
+            except Invalid as fault:
+                problems.append(involved[0].entry.blame(fault))
+                for key in keys:
+                    wishes.pop(key, None)
+
+
+def locks_memory(wishes: Wishes) -> bool:
+    if "load-mode" in wishes:
+        return "mlock" in str(wishes["load-mode"].value)
+    return "mlock" in wishes and bool(truth(wishes["mlock"].value))
+
+
+def _loading(wishes: Wishes, build: Build) -> None:
+    asked = {key: wishes.pop(key) for key in _LOAD_SWITCHES if key in wishes}
+    for key, wish in asked.items():
+        if truth(wish.value) is None:
+            raise Invalid(f"`{key}` is a switch and cannot be {shown(wish.value)}", "write true or false")
+    if mode := wishes.get("load-mode"):
+        name = str(mode.value)
+        if name not in _LOAD_MODES:
+            if "load-mode" in build and not asked:
+                return  # perhaps a newer mode: the dry run decides
+            raise Invalid(f"`load-mode` cannot be {shown(name)}", f"write one of {', '.join(_LOAD_MODES)}")
+        del wishes["load-mode"]
+        for key, value in zip(_LOAD_SWITCHES, _LOAD_MODES[name], strict=True):
+            other = asked.get(key)
+            if value is None or (other and other.entry.keys[0] != "defaults" and mode.entry.keys[0] == "defaults"):
+                continue
+            if other and other.entry.source is mode.entry.source and truth(other.value) != value:
+                raise Invalid(f"`load-mode = {name}` contradicts `{other.entry.key}`", "keep only one of the two")
+            asked[key] = mode.but(value)
+    if "load-mode" not in build:
+        wishes.update(asked)
+        return
+    mmap, mlock, direct = (truth(asked[key].value) if key in asked else None for key in _LOAD_SWITCHES)
+    if direct and mlock:
+        raise Invalid("this build cannot lock weights that it reads with direct I/O", "drop `direct-io` or `mlock`")
+    if mlock:
+        wishes["load-mode"] = asked["mlock"].but("mlock" if mmap is False else "mmap+mlock")
+    elif direct:
+        wishes["load-mode"] = asked["direct-io"].but("dio")
+    elif mmap is not None:
+        wishes["load-mode"] = asked["mmap"].but("mmap" if mmap else "none")
+
+
+def _layers(wishes: Wishes, build: Build) -> None:
+    for key in ("n-gpu-layers", "n-gpu-layers-draft"):
+        wish = wishes.get(key)
+        if wish and wish.value in ("all", "auto") and key in build and "'all'" not in build.options[key].description:
+            wishes[key] = wish.but(999)
+
+
+def _flash_attention(wishes: Wishes, build: Build) -> None:
+    # Where it is still a bare switch, "auto" is the build's own default.
+    if "flash-attn" in build and not build.options["flash-attn"].arity and wishes["flash-attn"].value == "auto":
+        del wishes["flash-attn"]
+
+
+def _reasoning(wishes: Wishes, build: Build) -> None:
+    """Both options are shorthand for arguments of the chat template."""
+    added = {}
+    if "reasoning" in wishes and "reasoning" not in build:
+        wish = wishes.pop("reasoning")
+        if (thinks := truth(wish.value)) is None:
+            raise Invalid(f"`reasoning` cannot be {shown(wish.value)}", 'write "on", "off" or "auto"')
+        added["enable_thinking"] = wish.but(thinks)
+        if not thinks and "reasoning-budget" in build:
+            wishes.setdefault("reasoning-budget", wish.but(0))
+    if "reasoning-effort" in wishes and "reasoning-effort" not in build:
+        added["reasoning_effort"] = wishes.pop("reasoning-effort")
+    for name, wish in added.items():
+        kwargs = wishes.get("chat-template-kwargs", wish.but({}))
+        try:
+            given = json.loads(kwargs.value) if isinstance(kwargs.value, str) else kwargs.value
+            wishes["chat-template-kwargs"] = kwargs.but({**given, name: wish.value})
+        except (ValueError, TypeError):
+            raise Invalid("`chat-template-kwargs` is not a JSON object", "write it as a table") from None
+
+
+def speculation_types(wishes: Wishes) -> list[str]:
+    value = wishes["spec-type"].value if "spec-type" in wishes else []
+    return [str(item).strip() for item in (value if isinstance(value, list) else str(value).split(","))]
+
+
+def _speculation(wishes: Wishes, build: Build) -> None:
+    types = speculation_types(wishes)
+    if "draft-simple" in types and not names_draft_type(build):
+        # Before the type had a name, giving a draft model was enough.
+        types.remove("draft-simple")
+        wish = wishes.pop("spec-type")
+        if types:
+            wishes["spec-type"] = wish.but(",".join(types))
+    # The n-gram sizes were shared, and are now set for each type.
+    for kind in (name.removeprefix("ngram-") for name in types if name.startswith("ngram-")):
+        for size in ("size-n", "size-m", "min-hits"):
+            shared, own = f"spec-ngram-{size}", f"spec-ngram-{kind}-{size}"
+            for given, listed in ((shared, own), (own, shared)):
+                if given in wishes and given not in build and listed in build:
+                    wishes[listed] = wishes.pop(given)
+
+
+def names_draft_type(build: Build) -> bool:
+    return "spec-type" in build and "draft-simple" in build.options["spec-type"].hint
+
+
+_RULES: list[tuple[tuple[str, ...], Callable[[Wishes, Build], None]]] = [
+    (("load-mode", "direct-io", "mmap", "mlock"), _loading),
+    (("n-gpu-layers", "n-gpu-layers-draft"), _layers),
+    (("flash-attn",), _flash_attention),
+    (("reasoning", "reasoning-effort"), _reasoning),
+    (("spec-type",), _speculation),
+]

@@ -1,0 +1,73 @@
+"""Waiting for a llama-server to load, and ending one without cutting a request. For hooks and `llamad run`."""
+
+import contextlib
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+from llamad.engine.server import Server
+
+# Polling faster keeps alive the requests whose clients have left.
+POLL_SECONDS = 1.5
+# On SIGTERM it may wait for ever for a client to close.
+_GRACE_SECONDS = 2.0
+
+
+@contextlib.contextmanager
+def _process(pid: int) -> Iterator[int]:
+    """A handle that becomes readable when the process ends, and that never names a later one."""
+    handle = os.pidfd_open(pid)
+    try:
+        yield handle
+    finally:
+        os.close(handle)
+
+
+def _ended(handle: int, wait: float) -> bool:
+    poll = select.poll()
+    poll.register(handle, select.POLLIN)
+    return bool(poll.poll(wait * 1000))
+
+
+def progress(pid: int) -> tuple[str, ...]:
+    """Changes while the server works. It leaves out the HTTP threads, which our own polling keeps busy."""
+    counters: list[str] = []
+    with contextlib.suppress(OSError):
+        with open(f"/proc/{pid}/task/{pid}/stat") as file:
+            counters += file.read().rpartition(")")[2].split()[7:13]  # page faults and CPU time
+        with open(f"/proc/{pid}/io") as file:
+            counters += [line for line in file if "_bytes" in line]  # a download runs on other threads
+    return tuple(counters)
+
+
+def wait_until_loaded(server: Server, pid: int, on_progress: Callable[[], None] = lambda: None) -> bool:
+    """False when the process ends first."""
+    began = checked = time.monotonic()
+    seen = progress(pid)
+    with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
+        while not server.healthy():
+            # The wait grows with the load, so it adds at most 2% to it.
+            if _ended(handle, min(max((time.monotonic() - began) / 50, 0.005), 0.25)):
+                return False
+            if time.monotonic() - checked > 1:
+                checked, before, seen = time.monotonic(), seen, progress(pid)
+                if seen != before:
+                    on_progress()
+        return not _ended(handle, 0)
+    return False
+
+
+def drain_and_end(server: Server, pid: int, limit: float, on_wait: Callable[[], None] = lambda: None) -> None:
+    """SIGTERM would stop generation at once, so first wait for an idle moment, up to the limit."""
+    deadline = time.monotonic() + limit
+    with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
+        while time.monotonic() < deadline and server.busy():
+            on_wait()
+            if _ended(handle, max(min(POLL_SECONDS, deadline - time.monotonic()), 0)):
+                return
+        signal.pidfd_send_signal(handle, signal.SIGTERM)
+        if not _ended(handle, _GRACE_SECONDS):
+            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            _ended(handle, 60)

@@ -1,0 +1,134 @@
+"""Questions to a running llama-server. Standard library only: the units' hooks use it too."""
+
+import http.client
+import json
+import re
+import socket
+import ssl
+from typing import Any, NamedTuple
+
+
+class Endpoint(NamedTuple):
+    host: str  # an address, or the path of a Unix socket
+    port: int | None
+    prefix: str = ""
+    tls: bool = False
+    sleeps: bool = False  # --sleep-idle-seconds is on, and /slots would wake it
+
+    @property
+    def address(self) -> str:
+        """Where this machine reaches the server."""
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+
+    @property
+    def url(self) -> str:
+        """The base URL for OpenAI clients."""
+        if self.port is None:
+            return f"unix:{self.host}"
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return f"{'https' if self.tls else 'http'}://{host}:{self.port}{self.prefix}/v1"
+
+
+class Slot(NamedTuple):
+    id: int
+    task: int | None
+    phase: str  # idle, prefill or decode
+    decoded: int
+    context: int
+
+
+class NoAnswer(Exception):
+    """The server is not there, refused the route or said something that cannot be read."""
+
+
+class Overdue(NoAnswer):
+    """The server is there and did not answer in time. Older builds do that all through a batch."""
+
+
+class Server:
+    def __init__(self, endpoint: Endpoint, key: str | None = None, timeout: float = 2) -> None:
+        self.endpoint = endpoint
+        self._headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
+        self._timeout = timeout
+
+    def _connect(self) -> socket.socket:
+        endpoint = self.endpoint
+        family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+        sock = socket.socket(socket.AF_UNIX if endpoint.port is None else family)
+        try:
+            sock.settimeout(self._timeout)
+            sock.connect(endpoint.host if endpoint.port is None else (endpoint.address, endpoint.port))
+            if not endpoint.tls:
+                return sock
+            # The certificate names the machine, not the local address that we call.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            return context.wrap_socket(sock)
+        except OSError:
+            sock.close()
+            raise
+
+    def _get(self, route: str) -> bytes:
+        connection = http.client.HTTPConnection("localhost")
+        try:
+            connection.sock = self._connect()
+            connection.request("GET", self.endpoint.prefix + route, headers=self._headers)
+            response = connection.getresponse()
+            body = response.read(16 << 20)
+        except TimeoutError as error:
+            raise Overdue(route) from error
+        except (OSError, http.client.HTTPException, UnicodeError) as error:
+            raise NoAnswer(route) from error
+        finally:
+            connection.close()
+        if response.status != 200:
+            raise NoAnswer(route)
+        return body
+
+    def healthy(self) -> bool:
+        try:
+            self._get("/health")
+        except NoAnswer:
+            return False
+        return True
+
+    def asleep(self) -> bool:
+        return self.endpoint.sleeps and bool(re.search(rb'"is_sleeping": ?true', self._get("/props")))
+
+    def slots(self) -> list[Slot]:
+        try:
+            return [_slot(slot) for slot in json.loads(self._get("/slots"))]
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            raise NoAnswer("/slots") from error
+
+    def requests(self) -> tuple[int, int]:
+        """How many requests are running, and how many wait for a slot."""
+        found = dict(re.findall(rb"(?m)^llamacpp:requests_(\w+) (\d{1,9})\b", self._get("/metrics")))
+        return int(found.get(b"processing", 0)), int(found.get(b"deferred", 0))
+
+    def busy(self) -> bool:
+        """Whether a stop would cut a request."""
+        try:
+            if self.asleep():
+                return False
+            try:
+                return any(self.requests())
+            except Overdue:
+                raise
+            except NoAnswer:  # metrics = false
+                return any(slot.phase != "idle" for slot in self.slots())
+        except NoAnswer as error:
+            return isinstance(error, Overdue)
+
+
+def _slot(slot: dict[str, Any]) -> Slot:
+    token = slot.get("next_token") or {}
+    token = token[0] if isinstance(token, list) else token
+    decoded = int(token.get("n_decoded", 0))
+    if not slot["is_processing"]:
+        phase, decoded = "idle", 0
+    elif token.get("has_next_token") and decoded > 0:
+        phase = "decode"
+    else:
+        phase, decoded = "prefill", 0  # older builds still show the count of the slot's last request
+    return Slot(int(slot["id"]), slot.get("id_task"), phase, decoded, int(slot["n_ctx"]))

@@ -1,0 +1,1 @@
+"""Unit text, D-Bus and the journal."""

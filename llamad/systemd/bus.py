@@ -1,0 +1,136 @@
+"""A connection to systemd over the system bus, which comes back by itself when it is lost."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from jeepney import DBusAddress, HeaderFields, MatchRule, MessageType, message_bus, new_method_call
+from jeepney.io.asyncio import open_dbus_connection
+
+log = logging.getLogger(__name__)
+
+NAME = "org.freedesktop.systemd1"
+ROOT = "/org/freedesktop/systemd1"
+_PROPERTIES = "org.freedesktop.DBus.Properties"
+_CONNECT_SECONDS = 5
+_REPLY_SECONDS = 60
+
+
+class BusError(Exception):
+    pass
+
+
+class Bus:
+    def __init__(
+        self,
+        on_connect: Callable[[], Awaitable[None]],
+        on_properties: Callable[[str, dict[str, Any]], None],
+    ) -> None:
+        self._on_connect = on_connect
+        self._on_properties = on_properties
+        self._connection: Any = None
+        self._up = asyncio.Event()
+        # Replies by serial number, and the ends of jobs by their path.
+        self._waiting: dict[int | str, list[asyncio.Future[Any]]] = {}
+        self._job_calls: dict[int, asyncio.Future[Any]] = {}
+
+    async def keep_connected(self) -> None:
+        complained = False
+        while True:
+            try:
+                self._connection = await open_dbus_connection("SYSTEM")
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._receive())
+                    self._up.set()
+                    await self._subscribe()
+                    complained = False
+            except* (OSError, EOFError, BusError) as errors:
+                if not complained:
+                    log.warning("no connection to systemd (%r); trying again", errors.exceptions[0])
+                complained = True
+            finally:
+                self._drop()
+            await asyncio.sleep(0.5)
+
+    def _drop(self) -> None:
+        self._up.clear()
+        if self._connection:
+            self._connection.writer.close()
+        waiting, self._waiting, self._job_calls = self._waiting, {}, {}
+        for future in (future for futures in waiting.values() for future in futures if not future.done()):
+            future.set_exception(BusError("the connection to systemd was lost"))
+
+    async def _subscribe(self) -> None:
+        for member in ("JobRemoved", "PropertiesChanged"):
+            await self._send(message_bus.AddMatch(MatchRule(type="signal", sender=NAME, member=member)))
+        await self.call("Subscribe")
+        await self._on_connect()
+
+    async def _receive(self) -> None:
+        while True:
+            message = await self._connection.receive()
+            fields, body = message.header.fields, message.body
+            if serial := fields.get(HeaderFields.reply_serial):
+                # Noted here, not by the caller: the job may end in the very next message.
+                if (job := self._job_calls.pop(serial, None)) and body:
+                    self._waiting.setdefault(body[0], []).append(job)
+                self._resolve(serial, message)
+            elif HeaderFields.destination in fields:
+                continue  # systemd broadcasts; any user can send a signal straight to us
+            elif fields.get(HeaderFields.member) == "JobRemoved":
+                self._resolve(body[1], body[3])
+            elif fields.get(HeaderFields.member) == "PropertiesChanged":
+                self._on_properties(fields[HeaderFields.path], _plain(body[1]))
+
+    def _resolve(self, key: int | str, result: Any) -> None:
+        for future in self._waiting.pop(key, []):
+            if not future.done():
+                future.set_result(result)
+
+    async def _send(self, message: Any, job: asyncio.Future[Any] | None = None) -> Any:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await self._up.wait()
+            serial = next(self._connection.outgoing_serial)
+            reply = asyncio.get_running_loop().create_future()
+            self._waiting[serial] = [reply]
+            if job:
+                self._job_calls[serial] = job
+            async with asyncio.timeout(_REPLY_SECONDS):
+                await self._connection.send(message, serial=serial)
+                answer = await reply
+        except OSError as error:
+            raise BusError("systemd does not answer on D-Bus; check `systemctl status dbus`") from error
+        if answer.header.message_type == MessageType.error:
+            self._waiting.pop(answer.body[0] if answer.body else "", None)
+            raise BusError(answer.body[0] if answer.body else answer.header.fields[HeaderFields.error_name])
+        return answer.body
+
+    async def call(self, method: str, signature: str | None = None, *arguments: Any) -> Any:
+        return await self._send(_manager_call(method, signature, arguments))
+
+    async def job(self, method: str, unit: str, mode: str) -> str:
+        """Queue a job and wait for its result, which is "done" when it worked."""
+        ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        await self._send(_manager_call(method, "ss", (unit, mode)), ended)
+        return await ended
+
+    async def properties(self, path: str, interface: str, names: tuple[str, ...]) -> dict[str, Any]:
+        """One by one: GetAll on a service returns hundreds, and parsing them is slower."""
+        address = DBusAddress(path, NAME, _PROPERTIES)
+        calls = (self._send(new_method_call(address, "Get", "ss", (f"{NAME}.{interface}", name))) for name in names)
+        return {name: body[0][1] for name, body in zip(names, await asyncio.gather(*calls), strict=True)}
+
+    async def try_call(self, method: str, unit: str) -> None:
+        with contextlib.suppress(BusError):
+            await self.call(method, "s", unit)
+
+
+def _manager_call(method: str, signature: str | None, arguments: tuple[Any, ...]) -> Any:
+    return new_method_call(DBusAddress(ROOT, NAME, f"{NAME}.Manager"), method, signature, arguments)
+
+
+def _plain(variants: dict[str, tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, (_, value) in variants.items()}

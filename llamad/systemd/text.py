@@ -1,0 +1,97 @@
+"""A launch as unit text. Each directive unquotes in a way of its own, so each has its own function."""
+
+import hashlib
+import re
+
+from llamad.layout import Layout
+from llamad.plan.launch import Launch, Sandbox
+
+ENV_FILE = "environment"
+Directive = tuple[str, str]
+
+
+def own_id(name: str) -> str:
+    """A user and group name for one model alone. Its own name may be too long, or not allowed."""
+    return f"llamad-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def _word(text: str) -> str:
+    """For the directives that take C escapes: ExecStart and Environment."""
+    if re.fullmatch(r"[\w@+=:,./-]+", text, re.ASCII):
+        return text
+    parts = (
+        "\\" + char if char in '\\"' else char if char.isprintable() else "".join(f"\\x{b:02x}" for b in char.encode())
+        for char in text
+    )
+    return '"' + "".join(parts) + '"'
+
+
+def _path(text: str) -> str:
+    """For lists of paths, where a backslash only protects the next character and a colon separates."""
+    return text if re.fullmatch(r"[\w@+=,./-]+", text, re.ASCII) else '"' + re.sub(r'[\\"]', r"\\\g<0>", text) + '"'
+
+
+def _masked(folder: str) -> str:
+    # TemporaryFileSystem is unquoted twice: as a word of a list, then at the colon before its options.
+    return _path(re.sub(r"[\\:]", r"\\\g<0>", folder) + ":ro") if _path(folder) != folder else f"{folder}:ro"
+
+
+def literal_argv(argv: list[str]) -> list[str]:
+    """Arguments that systemd's expansion of $ turns back into these."""
+    if re.search(r"""["'\\$*?\[]""", argv[0]):  # systemd refuses such a program's path
+        argv = ["/bin/sh", "-c", 'exec "$0" "$@"', *argv]
+    return [word.replace("$", "$$") for word in argv]
+
+
+def sandbox_directives(sandbox: Sandbox, identity: str) -> list[Directive]:
+    """What one model adds to the template's sandbox. Probes get the same. Any % is not yet doubled."""
+    # A group of its own even under `user`: the kernel then keeps it out of that user's other processes.
+    found = [("User", sandbox.user or identity), ("Group", identity)]
+    found += [("SupplementaryGroups", group) for group in sandbox.groups]
+    found += [("Environment", _word(f"{name}={value}")) for name, value in sandbox.env.items()]
+    found += [("TemporaryFileSystem", _masked(folder)) for folder in sandbox.masks]
+    for source, target, writable in sandbox.binds:
+        # With the -, the stop hook still runs after the file is deleted.
+        paths = _path(f"-{source}") + (f":{_path(target)}" if target != source else "")
+        found.append(("BindPaths" if writable else "BindReadOnlyPaths", paths))
+    found += [("DeviceAllow", f"{device} rw") for device in sandbox.devices]
+    if not sandbox.devices and not any(name == "DeviceAllow" for name, _ in sandbox.service):
+        found.append(("PrivateDevices", "yes"))
+    return found
+
+
+def drop_in(launch: Launch, layout: Layout) -> str:
+    name, process = launch.name, launch.process
+    unit = [("RequiresMountsFor", _path(point)) for point in launch.mounts]
+    if launch.needs_network:
+        unit += [("Wants", "network-online.target"), ("After", "network-online.target")]
+    service = [("ExecStart", ""), ("ExecStart", " ".join(map(_word, literal_argv(process.argv))))]
+    service += sandbox_directives(process.sandbox, own_id(name))
+    service.append(("CacheDirectory", f"llamad-models/{name}"))
+    capabilities = []
+    if process.mlock:
+        # The limit cannot be raised past that of systemd itself, as in a container. The capability ignores it.
+        service.append(("LimitMEMLOCK", "infinity"))
+        capabilities.append("CAP_IPC_LOCK")
+    if (launch.endpoint.port or 1024) < 1024:
+        capabilities.append("CAP_NET_BIND_SERVICE")
+    for capability in capabilities:
+        service += [("CapabilityBoundingSet", capability), ("AmbientCapabilities", capability)]
+    for secret in process.credentials:
+        service.append(("LoadCredential", f"{secret}:{layout.secret(name, secret)}"))
+    if process.secret_env:
+        service.append(("EnvironmentFile", f"-{layout.secret(name, ENV_FILE)}"))
+    text = f"[Unit]\n{_lines(unit)}\n" if unit else ""
+    text = f"{text}[Service]\n{_lines(service)}".replace("%", "%%")
+    if process.sandbox.service:
+        text += f"\n# [service]\n{_lines(process.sandbox.service)}"
+    return text
+
+
+def _lines(directives: list[Directive]) -> str:
+    return "".join(f"{name}={value}\n" for name, value in directives)
+
+
+def environment_file(env: dict[str, str]) -> str:
+    quoted = {name: re.sub(r'[\\"`$]', r"\\\g<0>", value) for name, value in env.items()}
+    return "".join(f'{name}="{value}"\n' for name, value in quoted.items())
