@@ -1,0 +1,5 @@
+import sys
+
+from llamad.cli import main
+
+sys.exit(main())

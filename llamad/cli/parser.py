@@ -1,0 +1,46 @@
+"""The command line. The man page and the shell completions are generated from it."""
+
+import argparse
+
+from llamad import __version__
+
+
+def _model_name(text: str) -> str:
+    """Also as a unit or a file, which is what people have just typed elsewhere."""
+    return text.removeprefix("llamad@").removesuffix(".service").removesuffix(".toml")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="llamad",
+        description="Run llama.cpp models as systemd units, from one TOML file each in /etc/llamad.",
+        epilog="Exit status: 0 fine, 1 a problem was found, 2 wrong usage.",
+    )
+    parser.add_argument("--version", action="version", version=f"llamad {__version__}")
+    verbs = parser.add_subparsers(title="commands", dest="verb", metavar="COMMAND", required=True)
+
+    def verb(name: str, summary: str, module: str = "", models: str | int | None = None) -> argparse.ArgumentParser:
+        command = verbs.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command.set_defaults(module=module or name)
+        if models:
+            command.add_argument("names", metavar="NAME", nargs=models, type=_model_name, help="a model")
+        return command
+
+    check = verb("check", "report every problem in the model files")
+    check.add_argument("files", metavar="FILE", nargs="*", help="a file, or a model's name (default: all)")
+    show = verb("show", "print the config.ini and the drop-in that a model's file gives", models=1)
+    for command in (check, show):
+        command.add_argument("--config-dir", metavar="DIR", help="the folder of TOML files (default: the daemon's)")
+    status = verb("status", "show the state, speed and address of each model", models="*")
+    status.add_argument("--json", action="store_true", help="print JSON")
+    verb("start", "start models, and return when they answer", "lifecycle", "+")
+    verb("stop", "stop models once their requests have finished", "lifecycle", "+")
+    verb("restart", "stop models and start them again", "lifecycle", "+")
+    verb("reload", "check every file again, and return when the changes are written")
+    logs = verb("logs", "print a model's log", models=1)
+    logs.add_argument("-f", "--follow", action="store_true", help="keep printing new lines")
+    logs.add_argument("-n", "--lines", metavar="N", type=int, default=100, help="how many lines (default: 100)")
+    run = verb("run", "run the daemon in the foreground, with no systemd or root, and start these models", models="*")
+    run.add_argument("--config-dir", metavar="DIR", help="the folder of TOML files (default: ~/.config/llamad)")
+    verb("daemon", "run the system's daemon; llamad.service does this")
+    return parser

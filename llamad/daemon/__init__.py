@@ -1,0 +1,1 @@
+"""The process that keeps the units true to the files."""

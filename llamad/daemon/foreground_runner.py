@@ -1,0 +1,187 @@
+"""Models as child processes, for `llamad run`. It takes the same steps as the unit and its hooks."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import resource
+import shutil
+import signal
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llamad.compiler import direct
+from llamad.daemon.programs import lines_of
+from llamad.daemon.runner import Phase, Unit, Verb
+from llamad.daemon.tasks import in_thread, spawn
+from llamad.engine import life
+from llamad.engine.server import Server
+from llamad.layout import Layout
+from llamad.plan.launch import Launch
+from llamad.problems import Invalid
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+@dataclass(frozen=True)
+class Steps:
+    prepare: Callable[[str], Awaitable[None]]
+    admit: Callable[[str], Awaitable[Launch]]
+    loaded: Callable[[str], Awaitable[object]]
+    ended: Callable[[str, bool], Awaitable[object]]
+
+
+@dataclass
+class _Child:
+    launch: Launch
+    process: asyncio.subprocess.Process
+    stopping: bool = False
+
+    @property
+    def server(self) -> Server:
+        return Server(self.launch.endpoint, self.launch.api_key)
+
+
+class ForegroundRunner:
+    steps: Steps
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._units: dict[str, Unit] = defaultdict(Unit)
+        self._children: dict[str, _Child] = {}
+        self._runs: dict[str, asyncio.Task[None]] = {}
+        self._ready: dict[str, asyncio.Future[bool]] = {}
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._closing = False
+
+    async def open(self, on_change: Callable[[str, Unit], None]) -> None:
+        self._on_change = on_change
+        hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+    async def close(self) -> None:
+        self._closing = True
+        await asyncio.gather(*(self.command("stop", name) for name in list(self._runs)))
+
+    def _report(self, name: str, unit: Unit) -> None:
+        self._units[name] = unit
+        self._on_change(name, unit)
+
+    def _set_phase(self, name: str, phase: Phase) -> None:
+        self._report(name, replace(self._units[name], phase=phase))
+
+    async def command(self, verb: Verb, name: str) -> bool:
+        async with self._turns[name]:
+            if verb != "start":
+                await self._stop(name)
+            if verb == "stop":
+                return True
+            ready = self._begin(name)
+        return await asyncio.shield(ready)
+
+    async def restart_if_running(self, name: str) -> None:
+        async with self._turns[name]:
+            if name in self._runs:
+                await self._stop(name)
+                self._begin(name)
+
+    def _begin(self, name: str, restarts: int = 0) -> asyncio.Future[bool]:
+        if name not in self._runs and not self._closing:
+            self._ready[name] = asyncio.get_running_loop().create_future()
+            self._runs[name] = spawn(self._run(name, restarts))
+            self._runs[name].add_done_callback(lambda _: self._after_run(name))
+        return self._ready[name]
+
+    async def _stop(self, name: str) -> None:
+        if not (run := self._runs.get(name)):
+            return
+        if child := self._children.get(name):
+            child.stopping = True
+            served = self._units[name].phase is Phase.RUNNING
+            self._set_phase(name, Phase.STOPPING)
+            await in_thread(life.drain_and_end, child.server, child.process.pid, child.launch.drain_seconds * served)
+        else:
+            run.cancel()
+        await asyncio.wait([run])
+
+    async def _run(self, name: str, restarts: int) -> None:
+        self._report(name, Unit(Phase.STARTING, uuid.uuid4().hex, restarts=restarts))
+        try:
+            await self.steps.prepare(name)
+            child = await self._spawn(await self.steps.admit(name))
+        except Invalid:
+            self._report(name, replace(self._units[name], phase=Phase.FAILED, result="exit-code"))
+            return
+        self._children[name] = child
+        self._report(name, replace(self._units[name], pid=child.process.pid))
+        if await in_thread(life.wait_until_loaded, child.server, child.process.pid) and not child.stopping:
+            await self.steps.loaded(name)
+            self._set_phase(name, Phase.STOPPING if child.stopping else Phase.RUNNING)
+            self._ready[name].set_result(True)
+        status = await child.process.wait()
+        deliberate = child.stopping or status == 0
+        result = "success" if deliberate else "signal" if status < 0 else "exit-code"
+        self._report(name, replace(self._units[name], phase=Phase.STOPPING, pid=0, status=status, result=result))
+        await self.steps.ended(name, deliberate)
+        self._set_phase(name, Phase.STOPPED if deliberate else Phase.FAILED)
+
+    def _after_run(self, name: str) -> None:
+        del self._runs[name]
+        child, unit = self._children.pop(name, None), self._units[name]
+        if not self._ready[name].done():
+            self._ready[name].set_result(False)
+        if unit.phase not in (Phase.STOPPED, Phase.FAILED):  # stopped before it had a process
+            self._set_phase(name, Phase.STOPPED)
+        elif child and unit.result == "signal" and not child.stopping:
+            self._begin(name, unit.restarts + 1)  # as Restart=on-abnormal does
+
+    def _log_file(self, name: str) -> Path:
+        return self._layout.state.parent / "logs" / f"{name}.log"
+
+    async def _spawn(self, launch: Launch) -> _Child:
+        name, process = launch.name, launch.process
+        argv, extra = direct.enter(process.sandbox, process.argv)
+        extra["env"] |= process.secret_env
+        log, socket, cache = self._log_file(name), self._layout.model_socket(name), self._layout.cache / name
+        for folder in (log.parent, socket.parent, cache):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700, exist_ok=True)
+        if "user" in extra:
+            secrets = [self._layout.secret(name, secret) for secret in process.credentials]
+            for path in (socket.parent, cache, *secrets):
+                shutil.chown(path, extra["user"])
+        socket.unlink(missing_ok=True)  # llama-server leaves it behind, and then cannot bind it
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(log, log.with_suffix(".log.1"))
+        with log.open("ab") as output:
+            child = await asyncio.create_subprocess_exec(
+                # Through a shell, so that a binary that cannot run ends like any other, with a line in the log.
+                *("/bin/sh", "-c", 'exec "$0" "$@"', *argv),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C is for the daemon, which drains first
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                **extra,
+            )
+        return _Child(launch, child)
+
+    async def reload(self) -> None:
+        """Nothing reads the unit text here."""
+
+    async def forget_failure(self, name: str) -> None:
+        if self._units[name].phase is Phase.FAILED:
+            self._set_phase(name, Phase.STOPPED)
+
+    async def mount(self, paths: list[str]) -> bool:
+        return False
+
+    async def output(self, name: str, invocation: str) -> list[str]:
+        return [line async for line in self.log(name, 400, follow=False)]
+
+    def log(self, name: str, lines: int, follow: bool) -> AsyncGenerator[str, None]:
+        return lines_of("tail", f"--lines={lines}", *(["-F"] if follow else []), str(self._log_file(name)))

@@ -1,0 +1,117 @@
+"""Puts the daemon together and runs it until it is told to stop."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import signal
+
+import sdnotify
+
+from llamad.compiler import direct
+from llamad.compiler.probes import Probes
+from llamad.control import address
+from llamad.control.text import printable
+from llamad.daemon.api import ControlApi, HookApi
+from llamad.daemon.foreground_runner import ForegroundRunner, Steps
+from llamad.daemon.lifecycle import Lifecycle
+from llamad.daemon.report import Report
+from llamad.daemon.runner import Phase
+from llamad.daemon.state import State
+from llamad.daemon.sync import Sync
+from llamad.daemon.systemd_runner import SystemdRunner
+from llamad.daemon.tasks import spawn
+from llamad.daemon.watch import watch_folder
+from llamad.layout import Layout
+from llamad.problems import Invalid
+from llamad.systemd import transient
+
+log = logging.getLogger(__name__)
+
+# The first scan goes on after this, but no longer delays READY=1.
+_FIRST_SCAN_SECONDS = 10
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        priority = {logging.ERROR: "<3>", logging.WARNING: "<4>"}.get(record.levelno, "")
+        return (priority if "JOURNAL_STREAM" in os.environ else "") + printable(record.message)
+
+
+def run(layout: Layout, start: list[str]) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("llamad").setLevel(logging.INFO)
+    os.umask(0o022)  # models must be able to read their config.ini
+    try:
+        layout.runtime.mkdir(parents=True, exist_ok=True)
+        layout.state.mkdir(parents=True, exist_ok=True)
+        with open(layout.runtime / "lock", "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            asyncio.run(_serve(layout, start))
+    except BlockingIOError:
+        raise Invalid(f"another llamad is running on {layout.socket}", "stop that one first") from None
+    except OSError as error:
+        raise Invalid(f"cannot set up {error.filename or layout.socket}: {error.strerror or error}") from None
+
+
+async def _serve(layout: Layout, start: list[str]) -> None:
+    state = State(layout)
+    runner = SystemdRunner() if layout.systemd else ForegroundRunner(layout)
+    lifecycle = Lifecycle(state, runner)
+    probes = Probes(transient.enter if layout.systemd else direct.enter, layout.probe_cache)
+    sync = Sync(state, runner, lifecycle, probes)
+    stopping = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopping.set)
+    loop.add_signal_handler(signal.SIGHUP, lambda: spawn(sync.rescan(afresh=True)))
+
+    sync.adopt()
+    await runner.open(lifecycle.unit_changed)
+    servers = []
+    if isinstance(runner, SystemdRunner):
+        servers.append(await HookApi(lifecycle, runner).service().listen(layout.runtime / address.HOOK_SOCKET, 0o666))
+    else:
+        runner.steps = Steps(sync.prepare, lifecycle.admit, lifecycle.loaded, lifecycle.ended)
+    spawn(watch_folder(layout.config, lambda: spawn(sync.rescan())))
+    await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
+    control = ControlApi(state, sync, runner, Report(state)).service()
+    servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))
+    spawn(_tell_systemd(state))
+    log.info("watching %s; %s", layout.config, _summary(state))
+    if not layout.systemd and not start:
+        log.info("in another terminal: `llamad start NAME` starts a model, and `llamad-top` shows it")
+    for name in start:
+        spawn(runner.command("start", name))
+
+    await stopping.wait()
+    if not layout.systemd:
+        log.info("stopping once the models are idle; press Ctrl-C again to stop at once")
+        loop.add_signal_handler(signal.SIGINT, os._exit, 130)
+    await runner.close()
+    for server in servers:
+        server.close()
+    layout.socket.unlink(missing_ok=True)
+
+
+def _summary(state: State) -> str:
+    models = state.listed()
+    running = sum(model.unit.phase is Phase.RUNNING for model in models)
+    problems = len(state.problems) + sum(model.problem() is not None for model in models)
+    line = f"{len(models)} model{'s' * (len(models) != 1)}, {running} running"
+    return line + (f", {problems} problem{'s' * (problems != 1)} (see `llamad status`)" if problems else "")
+
+
+async def _tell_systemd(state: State) -> None:
+    """Readiness, the status line and the watchdog. From the event loop, so that a stuck loop is noticed."""
+    notifier = sdnotify.SystemdNotifier()
+    interval = int(os.environ.get("WATCHDOG_USEC", 60_000_000)) / 3e6
+    os.environ.pop("NOTIFY_SOCKET", None)  # not for the programs that we run
+    while True:
+        changed = asyncio.ensure_future(state.next_change().wait())
+        notifier.notify(f"READY=1\nWATCHDOG=1\nSTATUS={_summary(state)}")
+        await asyncio.wait([changed], timeout=interval)
+        changed.cancel()
+        await asyncio.sleep(0.05)

@@ -1,0 +1,126 @@
+"""Models as systemd units."""
+
+import asyncio
+import contextlib
+import os
+import re
+from collections.abc import AsyncGenerator, Callable
+from pathlib import PurePath
+from typing import Any
+
+from llamad.daemon.programs import lines_of
+from llamad.daemon.runner import Phase, RunnerError, Unit, Verb
+from llamad.layout import unit_name
+from llamad.systemd.bus import ROOT, Bus, BusError
+
+_UNIT = ("ActiveState", "SubState", "InvocationID")
+_SERVICE = ("MainPID", "NRestarts", "Result", "StatusText", "ExecMainCode", "ExecMainStatus")
+_PREFIX = f"{ROOT}/unit/llamad_40"
+_PHASES = {
+    "activating": Phase.STARTING,
+    "active": Phase.RUNNING,
+    "reloading": Phase.RUNNING,
+    "deactivating": Phase.STOPPING,
+    "failed": Phase.FAILED,
+}
+
+
+def _object_path(name: str) -> str:
+    return _PREFIX + re.sub(r"[^A-Za-z0-9]", lambda match: f"_{ord(match[0]):02x}", f"{name}.service")
+
+
+def _model_name(path: str) -> str:
+    return re.sub(r"_(..)", lambda match: chr(int(match[1], 16)), path.removeprefix(_PREFIX)).removesuffix(".service")
+
+
+class SystemdRunner:
+    def __init__(self) -> None:
+        self._bus = Bus(self._read_all, self._changed)
+        self._properties: dict[str, dict[str, Any]] = {}
+        self._read = asyncio.Event()
+
+    async def open(self, on_change: Callable[[str, Unit], None]) -> None:
+        self._on_change = on_change
+        self._task = asyncio.create_task(self._bus.keep_connected())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._read.wait(), 5)
+
+    async def close(self) -> None:
+        self._task.cancel()
+
+    async def _read_all(self) -> None:
+        (units,) = await self._bus.call("ListUnitsByPatterns", "asas", [], [unit_name("*")])
+        for path in {*(unit[6] for unit in units), *self._properties}:
+            found = await self._bus.properties(path, "Service", _SERVICE)
+            self._changed(path, found | await self._bus.properties(path, "Unit", _UNIT))
+        self._read.set()
+
+    def _changed(self, path: str, values: dict[str, Any]) -> None:
+        if not path.startswith(_PREFIX):
+            return
+        known = self._properties.setdefault(path, {})
+        known.update((name, values[name]) for name in _UNIT + _SERVICE if name in values)
+        # Each change comes as two signals, the service's and then the unit's.
+        if "ActiveState" not in values or len(known) < len(_UNIT + _SERVICE):
+            return
+        code, status = known["ExecMainCode"], known["ExecMainStatus"]
+        unit = Unit(
+            _PHASES.get(known["ActiveState"], Phase.STOPPED),
+            known["InvocationID"].hex(),
+            known["MainPID"],
+            known["NRestarts"],
+            None if not code else status if code == os.CLD_EXITED else -status,
+            known["Result"],
+            known["StatusText"],
+        )
+        self._on_change(_model_name(path), unit)
+
+    async def is_hook(self, name: str, pid: int) -> bool:
+        """Whether systemd is running this process for the unit. Its answer also follows all earlier signals."""
+        try:
+            found = await self._bus.properties(_object_path(name), "Service", ("ControlPID",))
+        except BusError as error:
+            raise RunnerError(str(error)) from error
+        return bool(found["ControlPID"] == pid)
+
+    async def reload(self) -> None:
+        try:
+            await self._bus.call("Reload")
+        except BusError as error:
+            raise RunnerError(str(error)) from error
+
+    async def _job(self, method: str, unit: str, mode: str) -> bool:
+        try:
+            return await self._bus.job(method, unit, mode) == "done"
+        except BusError as error:
+            raise RunnerError(str(error)) from error
+
+    async def command(self, verb: Verb, name: str) -> bool:
+        return await self._job(f"{verb.capitalize()}Unit", unit_name(name), "replace")
+
+    async def restart_if_running(self, name: str) -> None:
+        await self._job("TryRestartUnit", unit_name(name), "fail")
+
+    async def forget_failure(self, name: str) -> None:
+        await self._bus.try_call("ResetFailedUnit", unit_name(name))
+
+    async def mount(self, paths: list[str]) -> bool:
+        folders = sorted({str(folder) for path in paths for folder in PurePath(path).parents[:-1]})
+        units = [line async for line in lines_of("systemd-escape", "--path", "--suffix=mount", *folders)]
+        mounted = False
+        with contextlib.suppress(BusError):
+            (found,) = await self._bus.call("ListUnitsByNames", "as", " ".join(units).split())
+            for unit, _, load_state, active_state, *_ in found:
+                if load_state == "loaded" and active_state != "active":
+                    mounted |= await self._bus.job("StartUnit", unit, "fail") == "done"
+        return mounted
+
+    async def output(self, name: str, invocation: str) -> list[str]:
+        async for _ in lines_of("journalctl", "--sync"):  # returns once all that was printed can be read
+            pass
+        command = ["journalctl", "--quiet", "--all", "--output=cat", "--lines=400"]
+        return [line async for line in lines_of(*command, f"_SYSTEMD_INVOCATION_ID={invocation}")]
+
+    def log(self, name: str, lines: int, follow: bool) -> AsyncGenerator[str, None]:
+        command = ["journalctl", "--quiet", "--all", "--no-hostname", f"--unit={unit_name(name)}", f"--lines={lines}"]
+        return lines_of(*command, *(["--follow"] if follow else []))

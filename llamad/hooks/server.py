@@ -1,0 +1,52 @@
+"""The hooks that talk to the server itself, so that they work with no daemon."""
+
+import contextlib
+import json
+import os
+from typing import Any
+
+from llamad.engine import life
+from llamad.engine.server import Endpoint, Server
+from llamad.hooks import announce, ask, notify, stop_mark
+
+_STALL_USEC = 300_000_000
+
+
+def _facts(name: str) -> dict[str, Any]:
+    with open(f"/var/lib/llamad/{name}/hooks.json") as file:
+        facts: dict[str, Any] = json.load(file)
+    with contextlib.suppress(KeyError, OSError), open(f"{os.environ['CREDENTIALS_DIRECTORY']}/api-keys") as file:
+        facts["key"] = file.readline().strip()
+    return facts
+
+
+def _server(facts: dict[str, Any]) -> Server:
+    return Server(Endpoint(*facts["endpoint"]), facts.get("key"))
+
+
+def _copy_path() -> str:
+    return os.path.join(os.path.dirname(stop_mark()), "started-with.json")
+
+
+def ready(name: str) -> int:
+    facts = _facts(name)
+    # By the time of the stop, an edit may have changed the port and the key on disk.
+    with open(_copy_path(), "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        json.dump(facts, file)
+    pid = int(os.environ.get("MAINPID", 0))
+    if not pid or not life.wait_until_loaded(_server(facts), pid, lambda: notify(f"EXTEND_TIMEOUT_USEC={_STALL_USEC}")):
+        return 1
+    announce(ask("Loaded", 0, name=name).get("line") or facts["line"])
+    return 0
+
+
+def drain(name: str) -> int:
+    if "MAINPID" not in os.environ:
+        return 0
+    with open(stop_mark(), "w"), open(_copy_path()) as file:
+        facts = json.load(file)
+    with contextlib.suppress(OSError):  # the limit is the one thing that counts as it is now
+        facts["drain_seconds"] = _facts(name)["drain_seconds"]
+    waiting = f"STATUS=Waiting for requests to finish\nEXTEND_TIMEOUT_USEC={_STALL_USEC}"
+    life.drain_and_end(_server(facts), int(os.environ["MAINPID"]), facts["drain_seconds"], lambda: notify(waiting))
+    return 0

@@ -1,0 +1,1 @@
+"""The dashboard. It knows llamad only through llamad.control."""
