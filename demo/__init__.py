@@ -1,0 +1,1 @@
+"""`make demo`. The tests get their real servers and model from here too."""

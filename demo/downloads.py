@@ -1,0 +1,43 @@
+"""A real llama-server and a real model, fetched once into the user's cache."""
+
+import asyncio
+import os
+from pathlib import Path
+
+from demo.convert import convert
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "llamad-dev")
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def conda_server(build: int) -> Path:
+    """conda-forge's CPU build with this number."""
+    import rattler
+
+    prefix = CACHE / f"b{build}"
+    done = prefix / ".complete"
+
+    async def install() -> None:
+        specs = [f"llama.cpp =={build} cpu*"]
+        records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+        await rattler.install(records, prefix, cache_dir=CACHE / "conda")
+
+    if not done.exists():
+        print(f"Getting llama.cpp b{build} from conda-forge", flush=True)
+        asyncio.run(install())
+        done.touch()
+    return prefix / "bin/llama-server"
+
+
+def small_model() -> Path:
+    import huggingface_hub
+
+    path = CACHE / "models/smollm2-135m-instruct-q8_0.gguf"
+    if not path.exists():
+        print(f"Getting {REPOSITORY} (270 MB) and converting it to GGUF", flush=True)
+        wanted = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+        source = huggingface_hub.snapshot_download(REPOSITORY, allow_patterns=wanted)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        convert(Path(source), path.with_suffix(".part"))
+        path.with_suffix(".part").rename(path)
+    return path

@@ -1,0 +1,1 @@
+"""Generators for what the package and the docs derive from the code."""
