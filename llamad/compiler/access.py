@@ -115,25 +115,16 @@ def _look(path: str, step: str, *, through_link: bool) -> os.stat_result:
         return os.lstat(step)
     except FileNotFoundError:
         guess = ""
-        # Any user reads the status, so names are suggested only from a folder that they can all list.
         with contextlib.suppress(OSError):
-            if os.geteuid() or _open_to_all(folder):
-                guess = did_you_mean(name, os.listdir(folder)[:2000])
-        message = f"{path} does not exist"
-        if step != path:
-            message += f": {'a link leads to' if through_link else 'there is no'} {step}"
-            message += ", which is gone" if through_link else ""
+            guess = did_you_mean(name, os.listdir(folder)[:2000])
+        where = f": a link leads to {step}, which is gone" if through_link else f": there is no {step}"
+        message = f"{path} does not exist{where if step != path else ''}"
         raise Missing(message, guess or "correct the path, or mount the disk that it is on") from None
     except PermissionError:
         who = "run the command with sudo" if os.geteuid() else "let root search it (NFS: root_squash)"
         raise Invalid(f"cannot reach {path}: {describe(folder, os.stat(folder))} blocks it", who) from None
     except OSError as error:
         raise Invalid(f"cannot reach {path}: {error.strerror}", "check the path and its disk") from None
-
-
-def _open_to_all(folder: str) -> bool:
-    bits = READ | SEARCH
-    return os.stat(folder).st_mode & bits == bits and (folder == "/" or _open_to_all(os.path.dirname(folder)))
 
 
 def describe(path: str, status: os.stat_result) -> str:

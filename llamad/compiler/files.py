@@ -20,6 +20,7 @@ class Files:
         self.account = account
         self.routes: list[Route] = []
         self.missing: list[str] = []
+        self.looked_at: set[str] = set()
         self._home = home
         self._sandboxed = sandboxed
 
@@ -35,10 +36,13 @@ class Files:
         elif named := re.match(r"~([^/]+)", written):
             written = f"{Account.of(named[1]).home}{written[named.end() :]}"
         path = os.path.join(entry.source.path.absolute().parent, written)
-        # Past a link, .. is not the folder that the text suggests.
-        return os.path.realpath(path) if ".." in path.split("/") else "/" + os.path.normpath(path).lstrip("/")
+        head, up, tail = path.rpartition("/../")
+        if up:  # past a link, .. is not the folder that the text suggests
+            path = f"{self.locate(f'{head}/..')[0].real}/{tail}"
+        return "/" + os.path.normpath(path).lstrip("/")
 
     def locate(self, path: str, chosen_by: int = 0) -> tuple[Route, os.stat_result]:
+        self.looked_at.add(path)
         try:
             route, status = trace(path, chosen_by)
         except Missing:

@@ -1,5 +1,7 @@
 """The `gpu` setting, resolved against the cards that are there."""
 
+import os
+
 from llamad.config.model import ModelConfig
 from llamad.hardware import nvidia
 from llamad.plan import pinning
@@ -9,7 +11,7 @@ from llamad.problems import Invalid
 def resolve(config: ModelConfig) -> pinning.Pin:
     wanted = config["gpu"]
     if wanted == "auto":
-        return pinning.AUTO
+        return pinning.AUTO_ON_WSL if os.path.exists("/dev/dxg") else pinning.AUTO
     if "CUDA_VISIBLE_DEVICES" in config.env:
         raise Invalid("`gpu` and CUDA_VISIBLE_DEVICES under [env] both choose cards", "keep `gpu` alone")
     if wanted == "none":

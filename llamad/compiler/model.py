@@ -37,6 +37,7 @@ class Compiled:
     launch: Launch | None
     problems: list[Problem]
     missing: list[str] = field(default_factory=list)  # paths that a mount might bring
+    inputs: set[str] = field(default_factory=set)
 
 
 def compile_model(config: ModelConfig, layout: Layout, probes: Probes) -> Compiled:
@@ -47,7 +48,7 @@ def compile_model(config: ModelConfig, layout: Layout, probes: Probes) -> Compil
         launch = compilation.run()
     problems = list(dict.fromkeys(compilation.problems))
     problems.sort(key=lambda problem: (problem.file != config.source.path, problem.line or 0))
-    return Compiled(launch, problems, compilation.files.missing)
+    return Compiled(launch, problems, compilation.files.missing, compilation.files.looked_at)
 
 
 class _Compilation:
@@ -212,6 +213,9 @@ class _Compilation:
         if self.user and home != "/" and os.path.isdir(home) and os.stat(home).st_uid == self.user.uid:
             private.append(home)  # a home outside /home
         masks, binds = plan_mounts(routes, private)
+        for source, target, _ in binds if self.layout.systemd else []:
+            if '"' in source + target:  # newer systemd has no way to write it
+                raise Invalid(f"systemd cannot bind {source} into a sandbox", 'take the " out of its path')
         access = self._device_access(pin)
         user = self.user.name if self.user else None
         return Sandbox(user, self.env | pin.env, masks, binds, access["devices"], access["groups"], self.service)

@@ -9,6 +9,9 @@ from typing import Any
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?) ?(ms|s|min|m|h|d) ?"
 _SIZE = r"(\d+(?:\.\d+)?) ?([KMGT])(i?B)?"
+# No argument or variable can hold NUL, and systemd refuses Unicode's noncharacters.
+_LAST_OF_PLANES = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
+UNPASSABLE = re.compile(f"[\0\ufdd0-\ufdef{_LAST_OF_PLANES}]")
 _TRUTH = {"true": True, "on": True, "yes": True, "1": True, "enabled": True}
 _TRUTH |= {"false": False, "off": False, "no": False, "0": False, "disabled": False}
 

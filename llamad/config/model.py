@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from llamad.config.kinds import UNPASSABLE
 from llamad.config.settings import BY_SERVER_NAME, HOST_TABLES, MODEL, OPEN_TABLES, Setting
 from llamad.config.source import Entry, Source
 from llamad.problems import Problem, did_you_mean, shown
@@ -72,7 +73,9 @@ class Layer:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", entry.key):
             fix = "use letters, digits and _; an option of llama-server goes under [server]"
             self.problems.append(entry.problem(f"{shown(entry.key)} cannot name an environment variable", fix))
-        elif not isinstance(entry.value, str | int | float) or "\0" in str(entry.value):
+        elif bad := UNPASSABLE.search(str(entry.value)):
+            self.problems.append(entry.problem(f"a variable cannot hold the character {bad[0]!a}", "remove it"))
+        elif not isinstance(entry.value, str | int | float):
             self.problems.append(entry.problem(f"`{entry.key}` must be text or a number", "put it in quotes"))
         else:
             # Programs test such variables against "1" more often than against "true".

@@ -31,7 +31,7 @@ class Lifecycle:
         before, model.unit = model.unit, unit
         if unit.phase is Phase.RUNNING and not model.current and model.launch:
             model.run = Run(unit.invocation, model.launch, time.monotonic())  # it started with no daemon
-        if unit.phase is Phase.FAILED:
+        if unit.phase is Phase.FAILED and before.phase is not Phase.FAILED:
             if model.run and model.run.invocation == unit.invocation and model.run.stopped_on_purpose:
                 spawn(self._runner.forget_failure(name))  # it needed SIGKILL to end, which is no failure
             else:

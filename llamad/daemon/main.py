@@ -75,7 +75,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         servers.append(await HookApi(lifecycle, runner).service().listen(layout.runtime / address.HOOK_SOCKET, 0o666))
     else:
         runner.steps = Steps(sync.prepare, lifecycle.admit, lifecycle.loaded, lifecycle.ended)
-    spawn(watch_folder(layout.config, lambda: spawn(sync.rescan())))
+    spawn(watch_folder(layout.config, lambda paths: spawn(sync.rescan(paths)), stopping))
     await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
     control = ControlApi(state, sync, runner, Report(state)).service()
     servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))

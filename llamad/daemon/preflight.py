@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import os
 import socket
 import time
@@ -9,6 +10,8 @@ import time
 from llamad.daemon.tasks import in_thread
 from llamad.plan.launch import Launch
 from llamad.problems import Invalid
+
+log = logging.getLogger(__name__)
 
 # How long the kernel keeps a closed connection's port.
 _TIME_WAIT_SECONDS = 62
@@ -18,8 +21,10 @@ async def check(launch: Launch, *, sandboxed: bool) -> None:
     if sandboxed:
         await in_thread(_check_binds, launch)
     deadline = time.monotonic() + _TIME_WAIT_SECONDS
-    while launch.endpoint.port and not _port_is_free(launch) and time.monotonic() < deadline:
-        await asyncio.sleep(0.5)
+    if launch.endpoint.port and not _port_is_free(launch):
+        log.info("%s: waiting up to a minute for the kernel to release its port", launch.name)
+        while not _port_is_free(launch) and time.monotonic() < deadline:
+            await asyncio.sleep(0.5)
 
 
 def _check_binds(launch: Launch) -> None:

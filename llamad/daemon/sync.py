@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections.abc import Set
 
 from llamad.compiler.folder import clash_problems
 from llamad.compiler.model import Compiled, compile_model
@@ -49,10 +50,10 @@ class Sync:
         if not kept.syntax_errors:
             self._host = HostConfig.of(Source.parse(self._host.source.path, kept.text))
 
-    async def rescan(self, *, afresh: bool = False) -> None:
-        """Apply what changed. Afresh, also look again at the binaries and files of unchanged models."""
+    async def rescan(self, touched: Set[str] = frozenset(), *, afresh: bool = False) -> None:
+        """Apply changes to the TOML files and to the touched paths. Afresh, look again at every model's files."""
         async with self._reading:
-            await self._read_folder(afresh)
+            await self._read_folder(afresh, touched=touched)
         pending = {model.compiling for model in self._state.models.values() if model.compiling}
         while True:
             if pending:
@@ -78,7 +79,7 @@ class Sync:
             await asyncio.wait([model.compiling])
         await self._apply()
 
-    async def _read_folder(self, afresh: bool, only: str | None = None) -> None:
+    async def _read_folder(self, afresh: bool, only: str | None = None, touched: Set[str] = frozenset()) -> None:
         known = {name: model.config.source for name, model in self._state.models.items() if model.config}
         try:
             sources, host, problems = await in_thread(self._read_files, known, only)
@@ -96,7 +97,7 @@ class Sync:
             if model.removing:
                 model.removing.cancel()
                 model.removing = None
-            if afresh or source is not known.get(name):
+            if afresh or source is not known.get(name) or (model.compiled and model.compiled.inputs & touched):
                 model.config = ModelConfig.read(name, source, self._host.defaults)
                 model.compiling = model.compiling or spawn(self._compile(model))
         for name, model in self._state.models.items():

@@ -24,17 +24,18 @@ def _targets(folder: Path) -> set[tuple[str, int]]:
     return {(path, os.stat(path).st_ino) for path in paths if os.path.isdir(path)}
 
 
-async def watch_folder(folder: Path, on_change: Callable[[], object]) -> None:
-    while True:
+async def watch_folder(folder: Path, on_change: Callable[[set[str]], object], stopping: asyncio.Event) -> None:
+    while not stopping.is_set():
         try:
-            await _watch(folder, on_change)
+            await _watch(folder, on_change, stopping)
         except OSError as error:
             log.warning("cannot watch %s (%s); looking every few seconds instead", folder, error)
             await asyncio.sleep(5)
-        on_change()
+        if not stopping.is_set():
+            on_change(set())
 
 
-async def _watch(folder: Path, on_change: Callable[[], object]) -> None:
+async def _watch(folder: Path, on_change: Callable[[set[str]], object], stopping: asyncio.Event) -> None:
     """Returns when there are other folders to watch."""
     targets = _targets(folder)
     watched = {path for path, _ in targets}
@@ -43,6 +44,7 @@ async def _watch(folder: Path, on_change: Callable[[], object]) -> None:
         folder.parent,
         watch_filter=lambda _, path: path == str(folder) or os.path.dirname(path) in watched,
         step=_QUIET_MS,
+        stop_event=stopping,
         recursive=False,
         rust_timeout=2000,
         yield_on_timeout=True,
@@ -53,5 +55,5 @@ async def _watch(folder: Path, on_change: Callable[[], object]) -> None:
             if _targets(folder) != targets:
                 return
             if batch or is_first:  # the first also covers what changed before the watch was in place
-                on_change()
+                on_change({path for _, path in batch})
             is_first = False

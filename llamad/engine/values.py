@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from llamad.config.kinds import truth
+from llamad.config.kinds import UNPASSABLE, truth
 from llamad.engine.help import Option
 from llamad.problems import Invalid, shown
 
@@ -108,8 +108,8 @@ def _word(option: Option, value: Any) -> str:
         word = str(value)
     if option.hint in ("N", "P", "SECONDS", "INDEX", "SEED"):
         _check_number(option, word)
-    if "\0" in word:
-        raise Invalid("a program's argument cannot hold a NUL character", "remove the \\u0000")
+    if bad := UNPASSABLE.search(word):
+        raise Invalid(f"an argument cannot hold the character {bad[0]!a}", "remove it")
     if len(word.encode()) > MAX_VALUE_BYTES:
         raise Invalid(f"the value is longer than {MAX_VALUE_BYTES:,} bytes", "use the option that takes a file")
     return word

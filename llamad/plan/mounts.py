@@ -1,5 +1,6 @@
 """Which places a sandbox hides, and which single files it gets back."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -23,13 +24,19 @@ def within(path: str, folders: Iterable[str]) -> bool:
     return any(path == folder or path.startswith(folder + "/") for folder in folders)
 
 
+def _nameable(folder: str) -> str:
+    """The folder, or the nearest one above it that every systemd can name in TemporaryFileSystem=."""
+    awkward = re.search(r"""/[^/]*[:'"\\]""", folder)
+    return folder[: awkward.start()] if awkward and awkward.start() else folder
+
+
 def plan_mounts(routes: list[Route], private: list[str]) -> tuple[list[str], list[tuple[str, str, bool]]]:
     """Folders to cover with an empty one, and binds as (source, target, writable).
 
     A closed folder cannot be bound, since it would stay closed, and an open one would show its other files.
     """
     masks: list[str] = []
-    for folder in sorted({*private, *(folder for route in routes for folder in route.closed)}):
+    for folder in sorted(map(_nameable, {*private, *(folder for route in routes for folder in route.closed)})):
         if not within(folder, [*ALWAYS_HIDDEN, *masks]):
             masks.append(folder)
     hidden = [*ALWAYS_HIDDEN, *masks]

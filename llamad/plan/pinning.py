@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from llamad.problems import Invalid, shown
 
 # By driver, since nodes may appear after the unit is written.
-_ANY_GPU = ["char-nvidia*", "char-drm", "char-kfd", "/dev/dxg"]
+_ANY_GPU = ["char-nvidia*", "char-drm", "char-kfd"]
 _NVIDIA_SHARED = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"]
 
 
@@ -27,6 +27,7 @@ class Pin:
 
 
 AUTO = Pin(_ANY_GPU)
+AUTO_ON_WSL = Pin(["/dev/dxg"])
 NONE = Pin([], {"CUDA_VISIBLE_DEVICES": ""})
 
 

@@ -28,12 +28,9 @@ def _word(text: str) -> str:
 
 def _path(text: str) -> str:
     """For lists of paths, where a backslash only protects the next character and a colon separates."""
-    return text if re.fullmatch(r"[\w@+=,./-]+", text, re.ASCII) else '"' + re.sub(r'[\\"]', r"\\\g<0>", text) + '"'
-
-
-def _masked(folder: str) -> str:
-    # TemporaryFileSystem is unquoted twice: as a word of a list, then at the colon before its options.
-    return _path(re.sub(r"[\\:]", r"\\\g<0>", folder) + ":ro") if _path(folder) != folder else f"{folder}:ro"
+    if re.fullmatch(r"[\w@+=,./-]+", text, re.ASCII):
+        return text
+    return '"' + re.sub(r'[\\":]', r"\\\g<0>", text) + '"'
 
 
 def literal_argv(argv: list[str]) -> list[str]:
@@ -49,7 +46,7 @@ def sandbox_directives(sandbox: Sandbox, identity: str) -> list[Directive]:
     found = [("User", sandbox.user or identity), ("Group", identity)]
     found += [("SupplementaryGroups", group) for group in sandbox.groups]
     found += [("Environment", _word(f"{name}={value}")) for name, value in sandbox.env.items()]
-    found += [("TemporaryFileSystem", _masked(folder)) for folder in sandbox.masks]
+    found += [("TemporaryFileSystem", f'"{folder}:ro"') for folder in sandbox.masks]
     for source, target, writable in sandbox.binds:
         # With the -, the stop hook still runs after the file is deleted.
         paths = _path(f"-{source}") + (f":{_path(target)}" if target != source else "")

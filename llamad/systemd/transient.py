@@ -29,6 +29,6 @@ def enter(sandbox: Sandbox, argv: list[str]) -> tuple[list[str], dict[str, Any]]
     directives += [directive for directive in sandbox.service if directive[0] in _FOR_PROBES]
     properties = [*_template_sandbox(), *(f"{name}={value}" for name, value in directives)]
     # The limits are for a binary that hangs or floods. A refused argument is no news for the journal.
-    properties += ["RuntimeMaxSec=30", "LimitFSIZE=64M", "LimitCORE=0", "LogLevelMax=err", "DefaultDependencies=no"]
+    properties += ["RuntimeMaxSec=30", "LimitFSIZE=64M", "LimitCORE=0", "LogLevelMax=err"]
     command = ["systemd-run", "--quiet", "--pipe", "--collect", f"--unit={unit}", "--description=llamad probe"]
     return [*command, *(f"--property={item}" for item in properties), "--", *literal_argv(argv)], {}

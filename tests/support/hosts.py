@@ -21,7 +21,7 @@ CONDA_BUILDS = (6441, 7880, 9222)
 MODEL = "/srv/models/smollm2-135m-instruct-q8_0.gguf"
 BINARIES = {f"b{build}": f"/opt/b{build}/bin/llama-server" for build in CONDA_BUILDS}
 BINARIES["b11669"] = "/usr/bin/llama-server"
-_PACKAGES = "systemd,systemd-sysv,dbus,python3,curl,tmux,procps,acl"
+_PACKAGES = "systemd,systemd-sysv,dbus,python3,curl,tmux,procps,acl,passwd,mount"
 _TOOLS = ("mmdebstrap", "systemd-nspawn", "dh", "apt-ftparchive", "gpg")
 _ENV = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "LANG": "C.UTF-8", "TERM": "dumb"}
 

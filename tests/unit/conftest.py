@@ -1,0 +1,61 @@
+"""Real builds, run as plain processes. These tests need no root."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from demo import downloads
+from tests.support import models
+from tests.support.waiting import wait_for
+
+
+class Sandpit:
+    """A config folder, and a `llamad` that keeps its state beside it."""
+
+    def __init__(self, root):
+        self.root, self.folder = root, root / "etc"
+        self.folder.mkdir()
+        self.command = [sys.executable, "-m", "llamad"]
+        path = f"{downloads.conda_server(9222).parent}:{os.environ['PATH']}"
+        self.env = os.environ | {"XDG_STATE_HOME": str(root), "XDG_RUNTIME_DIR": str(root), "PATH": path}
+        self.tiny = models.header_only(root / "tiny.gguf")
+        self.daemon = None
+
+    def write(self, name, text, model=None):
+        head = "" if model == "" else f'model = "{model or self.tiny}"\n'
+        (self.folder / f"{name}.toml").write_bytes((head + text).encode())
+
+    def llamad(self, *words):
+        done = subprocess.run([*self.command, *words], env=self.env, capture_output=True, text=True, timeout=120)
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def check(self):
+        return self.llamad("check", "--config-dir", self.folder)
+
+    @property
+    def socket(self):
+        return self.root / "llamad/llamad.sock"
+
+    def serve(self, *names):
+        with (self.root / "daemon.log").open("a") as log:
+            command = [*self.command, "run", "--config-dir", self.folder, *names]
+            self.daemon = subprocess.Popen(command, env=self.env, cwd=self.root, stderr=log)
+        wait_for(lambda: self.llamad("status").stdout)
+
+
+@pytest.fixture
+def pit():
+    pit = Sandpit(Path(tempfile.mkdtemp(prefix="llamad-")))  # short, for the sake of socket paths
+    pit.env["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parents[2] / part) for part in ("", "tui"))
+    yield pit
+    if pit.daemon:
+        pit.daemon.kill()
+        pit.daemon.wait()
+        assert "Traceback" not in (pit.root / "daemon.log").read_text()
+    shutil.rmtree(pit.root)

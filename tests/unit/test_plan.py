@@ -1,0 +1,86 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamad.engine.rates import Reading, decode_rates
+from llamad.engine.server import Endpoint, Slot, _slot
+from llamad.plan.claims import Claim, settle
+from llamad.plan.mounts import Route, plan_mounts
+from llamad.plan.pinning import Card, pin
+from llamad.problems import Invalid
+
+CARDS = [
+    Card(0, "GPU-aa11", "0000:01:00.0", "NVIDIA GeForce RTX 3090 Ti", 2),
+    Card(1, "GPU-aa22", "0000:0a:00.0", "NVIDIA GeForce RTX 3090", 0),
+    Card(2, "GPU-bb33", "0000:0b:00.0", "Tesla P40", 1),
+]
+claims = st.builds(
+    Claim,
+    st.builds(Endpoint, st.sampled_from(["127.0.0.1", "127.0.0.2", "0.0.0.0"]), st.sampled_from([None, 1, 2, 3])),
+    st.lists(st.sampled_from("xyza"), max_size=2, unique=True),
+)
+folders = st.dictionaries(st.sampled_from("abcde"), claims)
+
+
+def collide(one, other):
+    hosts = {one.endpoint.host, other.endpoint.host}
+    same_port = one.endpoint.port and one.endpoint.port == other.endpoint.port
+    return bool(set(one.names) & set(other.names) or (same_port and (len(hosts) == 1 or "0.0.0.0" in hosts)))
+
+
+@given(folders, folders)
+def test_no_two_models_end_up_with_one_port_or_name(first, wanted):
+    held = {name: claim for name, claim in first.items() if name not in settle(first, {})}
+    refused = settle(wanted, held)
+    result = held | {name: claim for name, claim in wanted.items() if name not in refused}
+    assert not any(collide(*pair) for pair in itertools.combinations(result.values(), 2))
+
+
+def test_the_holder_keeps_its_port_and_two_models_can_trade():
+    one, two = (Claim(Endpoint("127.0.0.1", port), []) for port in (1, 2))
+    assert list(settle({"new": one, "old": one}, {"old": one})) == ["new"]
+    assert settle({"a": two, "b": one}, {"a": one, "b": two}) == {}
+
+
+@given(st.permutations(CARDS), st.integers(1, 3), st.sampled_from(["index", "uuid", "address"]))
+def test_a_pin_keeps_the_order_written(order, count, by):
+    chosen = order[:count]
+    pinned = pin([getattr(card, by) for card in chosen], CARDS)
+    assert pinned.env["CUDA_VISIBLE_DEVICES"].split(",") == [card.uuid for card in chosen]
+    assert [node for node in pinned.devices if node[-1].isdigit()] == [f"/dev/nvidia{card.minor}" for card in chosen]
+
+
+def test_names_and_prefixes_must_be_unique():
+    assert pin(["rtx 3090", "P40", "00000000:01:00.0"], CARDS).cards == [CARDS[1], CARDS[2], CARDS[0]]
+    for wanted, said in [(["GeForce"], "more than one"), (["GPU-aa"], "more than one"), ([2, "P40"], "twice")]:
+        with pytest.raises(Invalid, match=said):
+            pin(wanted, CARDS)
+
+
+def test_mounts():
+    open_file = Route("/srv/m.gguf")
+    link_into_home = Route("/home/a/m", (("/srv/link", "/srv/link"),), ("/home/a",))
+    link_out_of_home = Route("/srv/m.gguf", (("/home/a/models", "/home/a/models/m.gguf"),), ("/home/a",))
+    closed = Route("/data/a/b/m", (), ("/data/a", "/data/a/b"))
+    masks, binds = plan_mounts([open_file, link_into_home, link_out_of_home, closed], [])
+    assert masks == ["/data/a"]
+    assert [bind[:2] for bind in binds] == [
+        ("/data/a/b/m", "/data/a/b/m"),
+        ("/home/a/m", "/home/a/m"),
+        ("/srv/m.gguf", "/home/a/models/m.gguf"),
+    ]
+
+
+def test_a_rate_needs_the_same_request_at_both_times():
+    before = Reading(10, [Slot(0, 7, "decode", 5, 9), Slot(1, 8, "decode", 5, 9), Slot(2, 9, "prefill", 0, 9)])
+    now = Reading(12, [Slot(0, 7, "decode", 45, 9), Slot(1, 11, "decode", 50, 9), Slot(2, 9, "decode", 3, 9)])
+    assert decode_rates(before, now) == {0: 20}
+
+
+def test_a_reused_slot_in_prefill_shows_no_old_count():
+    token = {"has_next_token": False, "n_decoded": 120}
+    for shape in (token, [token]):
+        slot = _slot({"id": 0, "n_ctx": 9, "is_processing": True, "id_task": 3, "next_token": shape})
+        assert (slot.phase, slot.decoded) == ("prefill", 0)
