@@ -1,5 +1,6 @@
 """One TOML file: its values, and the line on which each key stands."""
 
+import io
 import os
 import re
 import stat
@@ -29,6 +30,7 @@ _SYNTAX_FIXES = [
     (r"\u00a0", "replace the non-breaking space with a plain one"),
     (r"(?i)=\s*(true|false|yes|no)\s*(#.*)?$", "write true or false, in lower case"),
     (r'=.*"[^"]*\\[^"\\ntu]', "put text that has backslashes in single quotes, which keep them as they are"),
+    (r"^```", "remove this line, which is Markdown"),
     (r"^\s*(;|//)", "start a comment with #"),
     (r"^\s*\[[^\]]*$", "close the header with ]"),
     (r"^\s*[^\[=]*$", "write it as key = value; a switch is key = true"),
@@ -48,7 +50,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
             data = file.read(limit + 1)
         if len(data) > limit:
             raise Invalid(f"{path} is larger than the limit of {limit // 1024} KiB", "is it the right file?")
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise Invalid(f"{path} is not UTF-8 text", "save it as UTF-8") from None
     except PermissionError:
