@@ -23,7 +23,7 @@ BINARIES = {f"b{build}": f"/opt/b{build}/bin/llama-server" for build in CONDA_BU
 BINARIES["b11669"] = "/usr/bin/llama-server"
 _PACKAGES = "systemd,systemd-sysv,dbus,python3,curl,tmux,procps,acl,passwd,mount"
 _TOOLS = ("mmdebstrap", "systemd-nspawn", "dh", "apt-ftparchive", "gpg")
-_ENV = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "LANG": "C.UTF-8", "TERM": "dumb"}
+ENV = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "LANG": "C.UTF-8", "TERM": "dumb"}
 
 
 def why_not_bootable():
@@ -129,11 +129,11 @@ class Host:
 
     def run(self, script, user=None, stdin="", timeout=180):
         command = self.command(script, user)
-        return subprocess.run(command, input=stdin, capture_output=True, text=True, env=_ENV, timeout=timeout)
+        return subprocess.run(command, input=stdin, capture_output=True, text=True, env=ENV, timeout=timeout)
 
     def spawn(self, script):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.Popen(self.command(script), text=True, env=_ENV, **streams)
+        return subprocess.Popen(self.command(script), text=True, env=ENV, **streams)
 
     def sh(self, script, user=None, stdin="", timeout=180):
         done = self.run(script, user, stdin, timeout)

@@ -1,0 +1,126 @@
+"""Runs on a test host, and prints the figures as Markdown rows."""
+
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+MODEL = sys.argv[1]
+ROUNDS = 21
+CONFIG = Path("/etc/llamad")
+
+
+def run(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def timed(action, *arguments):
+    began = time.perf_counter()
+    action(*arguments)
+    return (time.perf_counter() - began) * 1000
+
+
+def median(action, *arguments, rounds=ROUNDS):
+    return statistics.median(timed(action, *arguments) for _ in range(rounds))
+
+
+def until(check):
+    deadline = time.monotonic() + 60
+    while not check():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def save(number, context, extra=""):
+    text = f'model = "{MODEL}"\nport = {9000 + number}\n{extra}[server]\nctx-size = {context}\nthreads = 1\n'
+    (CONFIG / f"m{number}.toml").write_text(text)
+
+
+def healthy(port):
+    with socket.socket() as sock:
+        if sock.connect_ex(("127.0.0.1", port)):
+            return False
+        sock.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+        return b" 200 " in sock.recv(4096)
+
+
+def row(what, *figures):
+    print(f"| {what} | {' | '.join(figures)} |", flush=True)
+
+
+def start_against_bare():
+    def bare():
+        options = ["-m", MODEL, "-c", "512", "-t", "1", "--port", "8999", "--metrics", "--threads-http", "32"]
+        servers.append(subprocess.Popen(["llama-server", *options], stderr=subprocess.DEVNULL))
+        until(lambda: healthy(8999) or time.sleep(0.004))
+
+    save(0, 512)
+    run("systemctl", "reload", "llamad")
+    servers, alone, as_unit = [], [], []
+    for _ in range(2 * ROUNDS):  # in turns, so that both see the same noise
+        alone.append(timed(bare))
+        servers[-1].terminate()
+        servers[-1].wait()
+        time.sleep(0.1)
+        as_unit.append(timed(run, "systemctl", "start", "llamad@m0"))
+        run("systemctl", "stop", "llamad@m0")
+        time.sleep(0.1)
+    floor, unit = statistics.median(alone), statistics.median(as_unit)
+    print("| Until the model answers | Median |\n|---|---|")
+    row("Bare llama-server", f"{floor:.0f} ms")
+    row("`systemctl start`", f"{unit:.0f} ms ({unit - floor:+.0f} ms, {unit / floor:.2f}x)")
+
+
+def save_to_applied(count):
+    """Each save has a value that was never seen, so each pays for its dry run."""
+
+    def edit(number, context):
+        ini = Path(f"/var/lib/llamad/m{number}/llama.cpp/config.ini")
+        save(number, context)
+        until(lambda: f"ctx-size = {context}\n" in ini.read_text())
+
+    times = []
+    for turn in range(2 * ROUNDS):
+        time.sleep(0.2 + turn % 7 / 300)  # out of step with the watcher's own rhythm
+        times.append(timed(edit, 1 + turn * 7 % (count - 1), 1000 + count * 100 + turn))
+    return statistics.median(times)
+
+
+def idle_cost():
+    pid = run("systemctl", "show", "--value", "-p", "MainPID", "llamad").strip()
+
+    def nanoseconds():
+        return int(run("systemctl", "show", "--value", "-p", "CPUUsageNSec", "llamad"))
+
+    time.sleep(2)
+    before = nanoseconds()
+    time.sleep(20)
+    resident = Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]
+    return f"{int(resident) / 1024:.0f} MiB, {(nanoseconds() - before) / 20e7:.2f}% of a core"
+
+
+def with_models(count):
+    for number in range(count):
+        save(number, 512)
+    run("systemctl", "reload", "llamad")
+    run("systemctl", "start", "llamad@m0")
+    assert len(json.loads(run("llamad", "status", "--json"))["models"]) == count
+    return {
+        "Save to applied": f"{save_to_applied(count):.0f} ms",
+        "`llamad status`": f"{median(run, 'llamad', 'status'):.0f} ms",
+        "`llamad-top --once`": f"{median(run, 'llamad-top', '--once', rounds=5):.0f} ms",
+        "`llamad check NAME`": f"{median(run, 'llamad', 'check', 'm1', rounds=5):.0f} ms",
+        "`llamad check`": f"{median(run, 'llamad', 'check', rounds=5):.0f} ms",
+        "`systemctl restart llamad`": f"{median(run, 'systemctl', 'restart', 'llamad', rounds=5):.0f} ms",
+        "The daemon, idle": idle_cost(),
+    }
+
+
+start_against_bare()
+few, many = with_models(20), with_models(200)
+print("\n| One model running | 20 files | 200 files |\n|---|---|---|")
+for name in few:
+    row(name, few[name], many[name])
