@@ -58,6 +58,10 @@ class Layout:
     def drop_in(self, name: str) -> Path:
         return self.units / f"{unit_name(name)}.d" / "50-llamad.conf"
 
+    def refusal(self, name: str) -> Path:
+        units = Path("/run/systemd/system") if self.systemd else self.units
+        return units / f"{unit_name(name)}.d" / "60-llamad-refused.conf"
+
     def model_socket(self, name: str) -> Path:
         return self.runtime / "models" / name / "server.sock"
 

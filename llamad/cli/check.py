@@ -2,42 +2,31 @@
 
 import argparse
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from llamad.cli import no_such_model
-from llamad.cli.setup import find_layout, model_files, probes_for
-from llamad.compiler.folder import clash_problems
-from llamad.compiler.model import compile_model
-from llamad.config.folder import HOST_FILE, HostConfig, name_problem
-from llamad.config.model import ModelConfig
+from llamad.cli.review import effects, print_problems, review
+from llamad.cli.setup import find_layout, model_files
+from llamad.config.folder import HOST_FILE
 from llamad.config.source import Source
 from llamad.control.text import printable
-from llamad.generated import Store
 from llamad.layout import Layout
-from llamad.problems import Invalid, Problem, errors
+from llamad.problems import Invalid, errors
 
 
 def run(arguments: argparse.Namespace) -> int:
     layout = find_layout(arguments.config_dir)
-    folders: dict[Path, list[Path]] = {} if arguments.files else {layout.config: []}
+    groups: dict[Layout, list[Path]] = {} if arguments.files else {layout: []}
     for word in arguments.files:
         path = _path(word, layout.config)
         if path.is_dir():
-            folders[path] = []
+            groups[find_layout(path)] = []
+        elif _is_draft(path, layout):
+            groups.setdefault(layout, []).append(path)
         else:
-            folders.setdefault(path.parent, []).append(path)
-    problems, lines = [], []
-    for folder, files in folders.items():
-        found, passed = _check(layout if folder == layout.config else find_layout(folder), files)
-        problems += found
-        lines += passed
-    problems = list(dict.fromkeys(problems))  # a fault in [defaults] is found once for each model
-    for problem in problems:
-        print(*map(printable, problem.lines()), sep="\n", end="\n\n")
-    for line in lines:
-        print(printable(line))
-    if count := len(errors(problems)):
+            groups.setdefault(find_layout(path.parent), []).append(path)
+    count = sum(_check(group, files) for group, files in groups.items())
+    if count:
         print(f"{count} error{'s' * (count != 1)}")
     return 1 if count else 0
 
@@ -51,32 +40,19 @@ def _path(word: str, config: Path) -> Path:
     return path
 
 
-def _check(layout: Layout, files: list[Path]) -> tuple[list[Problem], list[str]]:
-    """Check some files of one folder, or with none given all of it. Returns the problems and what passed."""
-    paths, problems = model_files(layout.config)
-    host = HostConfig.read(layout.config)
-    chosen = paths
-    if files:
-        problems = [problem for file in files if (problem := name_problem(file))]
-        chosen = {file.stem: file for file in files if file.name != HOST_FILE}
-        if host.source.path in files:  # its defaults mean something only in a model
-            chosen = paths | chosen
-    problems += host.problems
-    configs = {
-        name: ModelConfig.read(name, Source.read(path), host.defaults) for name, path in (paths | chosen).items()
-    }
-    probes = probes_for(layout)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiled = dict(zip(chosen, pool.map(lambda name: compile_model(configs[name], layout, probes), chosen)))  # noqa: B905
-    held = [launch for name in paths if (launch := Store(layout).load(name))]
-    # A file that is good takes a port before one that is not, as in the daemon.
-    good = [config for name, config in configs.items() if name not in compiled or compiled[name].launch]
-    clashes = clash_problems(good, held, late=[configs[name] for name in chosen if not compiled[name].launch])
-    passed = [] if chosen or files else [f"{layout.config} has no model files"]
-    for name, result in compiled.items():
-        problems += result.problems + clashes.get(name, [])
-        if result.launch and name not in clashes:
-            passed.append(f"{chosen[name]}: ok")
-    if not errors(host.problems) and host.source.path in files:
-        passed.append(f"{host.source.path}: ok")
-    return problems, passed
+def _is_draft(path: Path, layout: Layout) -> bool:
+    """A file elsewhere is checked as if it were saved into the config folder, unless it has defaults beside it."""
+    has_own_defaults = path.name != HOST_FILE and (path.parent / HOST_FILE).exists()
+    return path.parent != layout.config and layout.config.is_dir() and not has_own_defaults
+
+
+def _check(layout: Layout, files: list[Path]) -> int:
+    """Prints the report, and returns the number of errors."""
+    found = review(layout, [Source.read(file) for file in files])
+    print_problems(found.problems)
+    would = effects(layout, found.launches) if any(file.parent != layout.config for file in files) else {}
+    for name, launch in found.launches.items():
+        print(printable(f"{launch.source}: ok" + (f"; saving would {would[name]}" if would else "")))
+    if not found.launches and not errors(found.problems):
+        print(printable(f"{layout.config}: ok, with no model files"))
+    return len(errors(found.problems))

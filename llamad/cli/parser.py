@@ -26,10 +26,11 @@ def build_parser() -> argparse.ArgumentParser:
             command.add_argument("names", metavar="NAME", nargs=models, type=_model_name, help="a model")
         return command
 
-    check = verb("check", "report every problem in the model files")
+    check = verb("check", "report every problem in the model files, and say what saving a draft would do")
     check.add_argument("files", metavar="FILE", nargs="*", help="a file, or a model's name (default: all)")
     show = verb("show", "print the config.ini and the drop-in that a model's file gives", models=1)
-    for command in (check, show):
+    edit = verb("edit", "edit a model's file, or `llamad` for the host's, and check it before it is saved", models=1)
+    for command in (check, show, edit):
         command.add_argument("--config-dir", metavar="DIR", help="the folder of TOML files (default: the daemon's)")
     status = verb("status", "show the state, speed and address of each model", models="*")
     status.add_argument("--json", action="store_true", help="print JSON")

@@ -34,5 +34,8 @@ def _describe(status: Status) -> str:
         rows.append([text.printable(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    parts = [table if status["models"] else text.first_steps(status), "\n".join(text.problems(status))]
+    parts = [
+        table if status["models"] else text.first_steps(status),
+        "\n".join(text.problems(status) + text.notes(status)),
+    ]
     return "\n\n".join(filter(None, parts))

@@ -10,9 +10,11 @@ from dataclasses import replace
 from llamad.compiler.access import READ, SEARCH, WRITE, Account, Missing, describe, trace
 from llamad.config.source import Entry
 from llamad.engine import gguf
-from llamad.engine.program import Stamp, stamp
+from llamad.engine.program import Stamp, stamp, stamp_if_any
 from llamad.plan.mounts import Route, within
 from llamad.problems import Invalid, shown
+
+_PLACES = {"a model": "`model`", "a projector": "`mmproj` under [server]", "an adapter": "`lora` under [server]"}
 
 
 class Files:
@@ -20,7 +22,8 @@ class Files:
         self.account = account
         self.routes: list[Route] = []
         self.missing: list[str] = []
-        self.looked_at: set[str] = set()
+        self.inputs: dict[str, Stamp | None] = {}
+        self.stamps: dict[str, list[int]] = {}  # of what the server loads
         self._home = home
         self._sandboxed = sandboxed
 
@@ -42,7 +45,7 @@ class Files:
         return "/" + os.path.normpath(path).lstrip("/")
 
     def locate(self, path: str, chosen_by: int = 0) -> tuple[Route, os.stat_result]:
-        self.looked_at.add(path)
+        self.inputs[path] = stamp_if_any(path)  # first, so that a change during the check is seen later
         try:
             route, status = trace(path, chosen_by)
         except Missing:
@@ -66,6 +69,8 @@ class Files:
         if not self.account.may(route.real, status, wanted):
             raise self._blocked(route.real, status, wanted)
         self.routes.append(replace(route, writable=bool(wanted & WRITE)))
+        if stat.S_ISREG(status.st_mode) and not wanted & WRITE:
+            self.stamps[path] = [status.st_ino, status.st_size, status.st_mtime_ns]
         return route
 
     def _blocked(self, path: str, status: os.stat_result, wanted: int) -> Invalid:
@@ -80,8 +85,10 @@ class Files:
             fixes.append(f"run chmod o+{'rx' if wanted & SEARCH else 'r'} {shlex.quote(path)}")
         return Invalid(message, ", or ".join(fixes))
 
-    def need_gguf(self, path: str) -> gguf.Header:
+    def need_gguf(self, path: str, kind: str) -> gguf.Header:
         header = self._header(path)
+        if header.kind != kind:
+            raise Invalid(f"{path} is {header.kind}, not {kind}", f"give it as {_PLACES[header.kind]}")
         for number, shard in enumerate(gguf.other_shards(path, header), 2):
             try:
                 self._header(shard)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from llamad.compiler import listener
 from llamad.config.model import ModelConfig
-from llamad.plan.claims import Claim, settle
+from llamad.plan.claims import settle
 from llamad.plan.launch import Launch
 from llamad.problems import Problem
 
@@ -17,7 +17,7 @@ def clash_problems(
     """Ports and names that two models want. What is generated keeps them; then older files win, and `late` last."""
     configs = {config.name: config for config in [*sorted(wanted, key=_age), *late]}
     claims = {name: listener.claim(config) for name, config in configs.items()}
-    refused = settle(claims, {launch.name: Claim(launch.endpoint, launch.names) for launch in held})
+    refused = settle(claims, {launch.name: launch.claim for launch in held})
     return {name: [listener.clash_problem(configs[name], clash) for clash in found] for name, found in refused.items()}
 
 

@@ -1,8 +1,8 @@
 """One model's settings in; its launch, or every problem with it, out."""
 
 import contextlib
-import hashlib
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -10,14 +10,13 @@ from llamad.compiler import gpu, listener, options
 from llamad.compiler.access import READ, SEARCH, WRITE, Account, Missing, group_ids, other_writer
 from llamad.compiler.files import Files, mount_points
 from llamad.compiler.probes import Probes, Target
-from llamad.compiler.secrets import Secrets, plain_env, take_secrets
+from llamad.compiler.secrets import plain_env, take_secrets
 from llamad.config.model import ModelConfig, stray_problem
 from llamad.config.source import Entry
 from llamad.engine import drift
 from llamad.engine.arguments import Argument, carry, combination_problems, in_order, spell_all
 from llamad.engine.build import Build
-from llamad.engine.program import SYSTEM_PATH, command_words, find_libraries, stamp
-from llamad.engine.server import Endpoint
+from llamad.engine.program import SYSTEM_PATH, Stamp, command_words, find_libraries, stamp, stamp_if_any
 from llamad.engine.wishes import Wishes, read_wishes
 from llamad.layout import Layout
 from llamad.plan import pinning
@@ -26,7 +25,7 @@ from llamad.plan.mounts import Route, plan_mounts
 from llamad.problems import Invalid, Problem, errors
 from llamad.systemd.directives import directive_problems
 
-_GGUF_OPTIONS = ("mmproj", "model-draft", "model-vocoder", "lora", "lora-scaled")
+_GGUF_OPTIONS = {"mmproj": "a projector", "model-draft": "a model", "lora": "an adapter", "lora-scaled": "an adapter"}
 # The server writes to these. A dry run would already empty a log, so it leaves them out.
 _WRITTEN_OPTIONS = ("log-file", "slot-save-path", "log-prompts-dir", "lookup-cache-dynamic")
 _CREDENTIAL_OPTIONS = {API_KEYS: "api-key-file", TLS_KEY: "ssl-key-file"}
@@ -37,7 +36,7 @@ class Compiled:
     launch: Launch | None
     problems: list[Problem]
     missing: list[str] = field(default_factory=list)  # paths that a mount might bring
-    inputs: set[str] = field(default_factory=set)
+    inputs: dict[str, Stamp | None] = field(default_factory=dict)  # every path that was looked at
 
 
 def compile_model(config: ModelConfig, layout: Layout, probes: Probes) -> Compiled:
@@ -48,7 +47,7 @@ def compile_model(config: ModelConfig, layout: Layout, probes: Probes) -> Compil
         launch = compilation.run()
     problems = list(dict.fromkeys(compilation.problems))
     problems.sort(key=lambda problem: (problem.file != config.source.path, problem.line or 0))
-    return Compiled(launch, problems, compilation.files.missing, compilation.files.looked_at)
+    return Compiled(launch, problems, compilation.files.missing, compilation.files.inputs)
 
 
 class _Compilation:
@@ -104,6 +103,7 @@ class _Compilation:
         if not (build and program):
             self._model()
             return None
+        digest = options.digest(config, wishes, secrets)
         mlock = drift.locks_memory(wishes)
         drift.translate(wishes, build, self.problems)
         arguments = self._user_arguments(wishes, build, program, pin)
@@ -122,11 +122,32 @@ class _Compilation:
         process = Process(
             [*program.command, *words], ini, self._final_sandbox(pin), mlock, secrets.credentials, secrets.env
         )
-        return self._launch(process, build, endpoint, pin, secrets, wishes)
+        on_one_address = bool(endpoint.port) and endpoint.address not in ("127.0.0.1", "::1")
+        return Launch(
+            name=config.name,
+            source=str(config.source.path),
+            texts=[config.source.text, config.defaults_text],
+            stamps=self.files.stamps,
+            digest=digest,
+            process=process,
+            endpoint=endpoint,
+            served_as=listener.served_as(config),
+            names=listener.claim(config).names,
+            drain_seconds=config["drain-timeout"],
+            reads_ini=build.reads_ini,
+            needs_network=bool(config["hf"]) or on_one_address or "rpc" in wishes,
+            shares_port="reuse-port" not in build,
+            mounts=mount_points(self.files.routes),
+            gpus=[card.uuid for card in pin.cards],
+        )
 
     def _program(self) -> Target:
         search_path = SYSTEM_PATH if self.layout.systemd else os.environ.get("PATH", SYSTEM_PATH)
-        path, *words = command_words(self.config["binary"], search_path)
+        try:
+            path, *words = command_words(self.config["binary"], search_path)
+        except Invalid:  # so that installing one is noticed
+            self.files.inputs |= {folder: stamp_if_any(folder) for folder in search_path.split(":")}
+            raise
         # By its real path, which is where it looks for its libraries.
         real = self.files.need(self.files.absolute(path, self.config.entry("binary")), READ | SEARCH).real
         self.files.routes[-1] = replace(self.files.routes[-1], links=())
@@ -152,8 +173,15 @@ class _Compilation:
         elif config["model"]:
             with self.blaming(config.entry("model")):
                 path = self.files.absolute(config["model"], config.entry("model"))
-                if self.files.need_gguf(path).architecture == "clip":
-                    raise Invalid(f"{path} is a projector, not a model", "give it as `mmproj` under [server]")
+                if (
+                    re.fullmatch(r"[\w-]+/[\w.-]+(:\w+)?", config["model"])
+                    and not os.path.lexists(path)
+                    and not path.endswith(".gguf")
+                ):
+                    raise Invalid(
+                        f"{path} does not exist", "for a Hugging Face repository, write `hf` in place of `model`"
+                    )
+                self.files.need_gguf(path, "a model")
                 return {"model": path}
         elif not config.source.syntax_errors and not config.refused & {"model", "hf"}:
             self.problems.append(config.entry("model").problem("no model is set", 'add model = "/path/to/file.gguf"'))
@@ -162,7 +190,7 @@ class _Compilation:
     def _place_path(self, key: str, entry: Entry, written: str) -> str:
         path = self.files.absolute(written, entry)
         if key in _GGUF_OPTIONS:
-            header = self.files.need_gguf(path)
+            header = self.files.need_gguf(path, _GGUF_OPTIONS[key])
             self.draft_is_head |= key == "model-draft" and header.is_draft_head
         elif key in _WRITTEN_OPTIONS:
             try:
@@ -231,24 +259,3 @@ class _Compilation:
         env["XDG_CONFIG_HOME"] = str(self.layout.model_state(self.config.name))
         service = sorted(sandbox.service, key=lambda directive: directive[0])
         return replace(sandbox, env=dict(sorted(env.items())), service=service)
-
-    def _launch(
-        self, process: Process, build: Build, endpoint: Endpoint, pin: pinning.Pin, secrets: Secrets, wishes: Wishes
-    ) -> Launch:
-        config = self.config
-        on_one_address = bool(endpoint.port) and endpoint.address not in ("127.0.0.1", "::1")
-        return Launch(
-            name=config.name,
-            source=str(config.source.path),
-            digest=hashlib.sha256(f"{config.digest()}{secrets}".encode()).hexdigest(),
-            process=process,
-            endpoint=endpoint,
-            served_as=listener.served_as(config),
-            names=listener.claim(config).names,
-            drain_seconds=config["drain-timeout"],
-            reads_ini=build.reads_ini,
-            needs_network=bool(config["hf"]) or on_one_address or "rpc" in wishes,
-            shares_port="reuse-port" not in build,
-            mounts=mount_points(self.files.routes),
-            gpus=[card.uuid for card in pin.cards],
-        )

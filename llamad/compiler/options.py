@@ -1,8 +1,12 @@
-"""The options that llamad adds to the user's."""
+"""The user's options as a whole: what llamad adds to them, and what identifies them."""
 
+import hashlib
+
+from llamad.compiler.secrets import Secrets
 from llamad.config.model import ModelConfig
 from llamad.config.source import Entry
 from llamad.engine import drift
+from llamad.engine.arguments import ORDERED
 from llamad.engine.build import Build
 from llamad.engine.server import Endpoint
 from llamad.engine.values import takes_path
@@ -33,6 +37,15 @@ def turn_on_draft(wishes: Wishes, build: Build, *, is_head: bool) -> None:
     chosen = any(name == "none" or name.startswith("draft-") for name in types)
     if draft and drift.names_draft_type(build) and not chosen and not is_head:
         wishes["spec-type"] = wishes.get("spec-type", draft).but([*types, "draft-simple"])
+
+
+def digest(config: ModelConfig, wishes: Wishes, secrets: Secrets) -> str:
+    """Of what the user asks of the server, as written. No build or version of llamad changes it."""
+    settings = [config[name] for name in ("model", "hf", "binary", "port", "host", "gpu", "user")]
+    entries = [wish.entry for wish in wishes.values()] + [*config.env.values(), *config.service.values()]
+    ordered = [wish.entry.key for key, wish in wishes.items() if any(key in group for group in ORDERED)]
+    asked = sorted(repr((entry.key, entry.value)) for entry in entries)
+    return hashlib.sha256(repr((settings, asked, ordered, secrets)).encode()).hexdigest()
 
 
 def listening(endpoint: Endpoint) -> dict[str, str]:

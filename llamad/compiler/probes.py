@@ -6,7 +6,6 @@ import json
 import os
 import re
 import subprocess
-import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,11 +22,12 @@ from llamad.problems import Invalid, Problem, did_you_mean, shown
 TIME_LIMIT = 30
 _MAX_OUTPUT = 1 << 20
 _MAX_REMEMBERED = 2048
-# An empty config.ini hides the user's own, and a build that reads such files says so.
+# A build that reads config.ini says so when there is one. Either way, the user's own is out of sight.
 _WITH_EMPTY_INI = (
     'd=$(mktemp -d) && mkdir "$d/llama.cpp" && : >"$d/llama.cpp/config.ini" || exit; '
-    'cd "$d"; XDG_CONFIG_HOME=$d "$@"; s=$?; rm -rf "$d"; exit $s'
+    'XDG_CONFIG_HOME=$d "$@"; s=$?; rm -rf "$d"; exit $s'
 )
+_WITH_NO_INI = 'XDG_CONFIG_HOME=/nonexistent exec "$@"'
 
 # How to run a command in a sandbox: the real command, and more arguments for subprocess.
 Enter = Callable[[Sandbox, list[str]], tuple[list[str], dict[str, Any]]]
@@ -118,10 +118,11 @@ class Probes:
                 (self._cache / key).write_text(json.dumps([answer.out, answer.err]))
 
     def _run(self, sandbox: Sandbox, command: list[str]) -> _Answer:
-        argv, extra = self._enter(sandbox, ["/bin/sh", "-c", _WITH_EMPTY_INI, "sh", *command])
+        script = _WITH_EMPTY_INI if command[-1] == "--help" else _WITH_NO_INI
+        argv, extra = self._enter(sandbox, ["/bin/sh", "-c", script, "sh", *command])
         try:
-            # Files, not pipes: a program that floods its output must not fill our memory.
-            with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            # Not pipes, so that LimitFSIZE bounds a flood. Not on a disk, which may be full.
+            with open(os.memfd_create("out"), "rb") as out, open(os.memfd_create("err"), "rb") as err:
                 streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
                 status = subprocess.run(argv, timeout=TIME_LIMIT, check=False, **streams, **extra).returncode
                 texts = (os.pread(file.fileno(), _MAX_OUTPUT, 0).decode(errors="replace") for file in (out, err))

@@ -72,6 +72,7 @@ def _gpu(value: Any) -> str | list[int | str]:
     if isinstance(value, str):
         if value.lower() in ("auto", "none"):
             return value.lower()
+        _require(value.lower() not in ("all", "cpu"))
         value = [part.strip() for part in value.split(",")]
     cards = value if isinstance(value, list) else [value]
     _require(cards)

@@ -1,7 +1,5 @@
 """The settings of one model: its file, checked against the declarations and laid over [defaults]."""
 
-import hashlib
-import json
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +20,7 @@ def plain_name(key: str) -> str:
 class Layer:
     """What one file says about a model. Only entries that passed their check are in it."""
 
+    text: str = ""
     settings: dict[str, Entry] = field(default_factory=dict)
     server: list[Entry] = field(default_factory=list)
     env: dict[str, Entry] = field(default_factory=dict)
@@ -35,7 +34,7 @@ class Layer:
 
     @classmethod
     def read(cls, table: Entry) -> "Layer":
-        layer = cls()
+        layer = cls(table.source.text)
         for entry in table.children():
             name = plain_name(entry.key).lower()
             if name in MODEL:
@@ -108,6 +107,7 @@ class Layer:
 class ModelConfig:
     name: str
     source: Source
+    defaults_text: str
     settings: dict[str, Entry]
     server: list[Entry]  # those of [defaults] first
     env: dict[str, Entry]
@@ -126,6 +126,7 @@ class ModelConfig:
         return cls(
             name,
             source,
+            defaults.text,
             settings=inherited | own.settings,
             server=defaults.server + own.server,
             env=defaults.env | own.env,
@@ -145,12 +146,6 @@ class ModelConfig:
     def entry(self, name: str) -> Entry:
         """Where a setting stands; for one that is not set, just the file."""
         return self.settings.get(name) or Entry(self.source, (name,), None)
-
-    def digest(self) -> str:
-        """Equal for two versions of a file that differ only in comments and spacing."""
-        tables = [self.settings.values(), self.server, self.env.values(), self.service.values()]
-        text = json.dumps([[(entry.key, entry.value) for entry in table] for table in tables], default=str)
-        return hashlib.sha256(text.encode()).hexdigest()
 
 
 def parse_setting(setting: Setting, entry: Entry, problems: list[Problem]) -> Entry | None:

@@ -68,7 +68,7 @@ MODEL = _table(
         "How long a stop or a restart waits for requests in flight.",
         "10m",
     ),
-    Setting("aliases", kinds.TEXTS, "More names for the model. No two models may share a name.", []),
+    Setting("aliases", kinds.TEXTS, "More names for the model. No two models may share one.", [], for_gateway=True),
     Setting("on-demand", kinds.BOOLEAN, "A request may start the model.", True, for_gateway=True),
     Setting("idle-stop", kinds.DURATION, "Stop an on-demand model after this long unused.", for_gateway=True),
     Setting("min-stay", kinds.DURATION, "Do not evict the model this soon after a request.", 0, for_gateway=True),

@@ -30,6 +30,7 @@ _SYNTAX_FIXES = [
     (r"\u00a0", "replace the non-breaking space with a plain one"),
     (r"(?i)=\s*(true|false|yes|no)\s*(#.*)?$", "write true or false, in lower case"),
     (r'=.*"[^"]*\\[^"\\ntu]', "put text that has backslashes in single quotes, which keep them as they are"),
+    (r'^[^"]*"[^"]*$', "add the closing quote"),
     (r"^```", "remove this line, which is Markdown"),
     (r"^\s*(;|//)", "start a comment with #"),
     (r"^\s*\[[^\]]*$", "close the header with ]"),

@@ -49,6 +49,17 @@ def problems(status: Status) -> list[str]:
     return [printable(problem) for problem in status["problems"] + found]
 
 
+def notes(status: Status) -> list[str]:
+    """What is under way or due, and is no problem."""
+    found = []
+    for model in status["models"]:
+        if model["restart_pending"]:
+            found.append(f"{model['name']}: restart pending; its new settings apply once its requests have finished")
+        elif model["outdated"]:
+            found.append(f"{model['name']}: outdated; {model['outdated']}, which applies at its next start")
+    return [printable(note) for note in found]
+
+
 def first_steps(status: Status) -> str:
     return (
         f"No models yet. Write {printable(status['config_dir'])}/NAME.toml:\n\n"

@@ -15,6 +15,8 @@ class ModelStatus(TypedDict):
     name: str
     state: str
     problem: str | None
+    restart_pending: bool
+    outdated: str | None
     url: str | None
     served_as: str | None
     pid: int | None

@@ -1,44 +1,39 @@
-"""The methods of the control socket, and of the socket that only the units' hooks can reach."""
+"""The methods of the control socket."""
 
 import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator
-from importlib import resources
 from typing import Any
 
 from llamad.compiler.access import group_ids
 from llamad.config.folder import NAME
-from llamad.control.client import HOOKS, INTERFACE, CallError
+from llamad.control.client import INTERFACE, CallError
 from llamad.control.types import Status
+from llamad.daemon.generator import Generator
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.report import Report
 from llamad.daemon.runner import Runner, RunnerError, Verb
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
-from llamad.daemon.systemd_runner import SystemdRunner
 from llamad.daemon.tasks import spawn
 from llamad.daemon.varlink import Peer, Service, standard_error
-from llamad.problems import Invalid
 
 ADMIN_GROUP = "llamad"
 MAX_LOG_LINES = 100_000
 Reply = dict[str, Any]
 
 
-def _description(interface: str) -> str:
-    return resources.files("llamad.control").joinpath(f"{interface}.varlink").read_text()
-
-
 class ControlApi:
-    def __init__(self, state: State, sync: Sync, runner: Runner, report: Report) -> None:
+    def __init__(
+        self, state: State, sync: Sync, generator: Generator, lifecycle: Lifecycle, runner: Runner, report: Report
+    ) -> None:
+        self._generator, self._lifecycle = generator, lifecycle
         self._state, self._sync, self._runner, self._report = state, sync, runner, report
 
     def service(self) -> Service:
-        methods = [self.get_status, self.watch, self.get_setup, self.start, self.stop, self.restart]
-        methods += [self.reload, self.prepare, self.logs]
-        named = {method.__name__.title().replace("_", ""): method for method in methods}
-        return Service(INTERFACE, _description(INTERFACE), named)  # type: ignore[arg-type]
+        reading = [self.get_status, self.watch, self.get_setup]
+        return Service(INTERFACE, [*reading, self.start, self.stop, self.restart, self.reload, self.logs])
 
     def _authorize(self, peer: Peer) -> None:
         if peer.uid not in (0, os.geteuid()) and peer.gids.isdisjoint(group_ids([ADMIN_GROUP]).values()):
@@ -46,7 +41,7 @@ class ControlApi:
 
     async def _model(self, name: str) -> Model:
         if NAME.fullmatch(name) and name not in (model.name for model in self._state.listed()):
-            await self._sync.prepare(name)  # its file may be newer than the last scan
+            await self._sync.refresh(name)  # its file may be newer than the last scan
         listed = {model.name: model for model in self._state.listed()}
         if name not in listed:
             raise CallError(f"{INTERFACE}.NoSuchModel", {"name": name, "known": list(listed)})
@@ -74,14 +69,14 @@ class ControlApi:
     async def _command(self, peer: Peer, verb: Verb, name: str) -> Reply:
         self._authorize(peer)
         model = await self._model(name)
+        if verb == "restart" or (verb == "start" and not model.alive):
+            self._generator.set_rejection(model, None)  # settings that were rolled back get another try
         try:
             if await self._runner.command(verb, name):
                 if verb == "stop":
                     await self._runner.forget_failure(name)
                 return {"model": self._report.model(model)}
-            if search := model.explained[1]:
-                await asyncio.shield(search)
-            reason = model.failure or "another command cancelled it"
+            reason = await self._lifecycle.cause(model) or "another command cancelled it"
         except RunnerError as error:
             reason = str(error)
         raise CallError(f"{INTERFACE}.Failed", {"name": name, "reason": reason})
@@ -89,11 +84,6 @@ class ControlApi:
     async def reload(self, peer: Peer) -> Reply:
         self._authorize(peer)
         await asyncio.shield(spawn(self._sync.rescan(afresh=True)))
-        return {}
-
-    async def prepare(self, peer: Peer, name: str) -> Reply:
-        self._authorize(peer)
-        await asyncio.shield(spawn(self._sync.prepare(name)))
         return {}
 
     async def logs(
@@ -107,35 +97,3 @@ class ControlApi:
             async for line in log:
                 yield {"line": line}, True
         yield {}, False
-
-
-class HookApi:
-    """Hooks share their model's sandbox and user, so the caller is checked against systemd's own record."""
-
-    def __init__(self, lifecycle: Lifecycle, runner: SystemdRunner) -> None:
-        self._lifecycle, self._runner = lifecycle, runner
-
-    def service(self) -> Service:
-        return Service(HOOKS, _description(HOOKS), {"Admit": self.admit, "Loaded": self.loaded, "Ended": self.ended})
-
-    async def _authorize(self, peer: Peer, name: str) -> None:
-        with contextlib.suppress(RunnerError):
-            if name.isascii() and await self._runner.is_hook(name, peer.pid):
-                return
-        raise standard_error("PermissionDenied")
-
-    async def admit(self, peer: Peer, name: str) -> Reply:
-        await self._authorize(peer, name)
-        try:
-            await self._lifecycle.admit(name)
-        except Invalid as refusal:
-            return {"refusal": str(refusal)}
-        return {}
-
-    async def loaded(self, peer: Peer, name: str) -> Reply:
-        await self._authorize(peer, name)
-        return {"line": await self._lifecycle.loaded(name)}
-
-    async def ended(self, peer: Peer, name: str, on_purpose: bool) -> Reply:
-        await self._authorize(peer, name)
-        return {"line": await self._lifecycle.ended(name, on_purpose)}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import logging
 import os
 import resource
 import shutil
@@ -12,6 +13,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from llamad.compiler import direct
 from llamad.daemon.programs import lines_of
@@ -21,7 +23,8 @@ from llamad.engine import life
 from llamad.engine.server import Server
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
-from llamad.problems import Invalid
+
+log = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -29,8 +32,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 @dataclass(frozen=True)
 class Steps:
-    prepare: Callable[[str], Awaitable[None]]
-    admit: Callable[[str], Awaitable[Launch]]
+    admit: Callable[[str], Awaitable[Launch | None]]
     loaded: Callable[[str], Awaitable[object]]
     ended: Callable[[str, bool], Awaitable[object]]
 
@@ -58,8 +60,10 @@ class ForegroundRunner:
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._closing = False
 
-    async def open(self, on_change: Callable[[str, Unit], None]) -> None:
+    async def open(self, on_change: Callable[[str, Unit], None], names: list[str]) -> None:
         self._on_change = on_change
+        for name in names:
+            self._report(name, Unit())
         hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
@@ -71,12 +75,13 @@ class ForegroundRunner:
         self._units[name] = unit
         self._on_change(name, unit)
 
-    def _set_phase(self, name: str, phase: Phase) -> None:
-        self._report(name, replace(self._units[name], phase=phase))
+    def _update(self, name: str, **changes: Any) -> None:
+        self._report(name, replace(self._units[name], **changes))
 
     async def command(self, verb: Verb, name: str) -> bool:
         async with self._turns[name]:
             if verb != "start":
+                self._update(name, queued=verb == "restart")
                 await self._stop(name)
             if verb == "stop":
                 return True
@@ -86,8 +91,12 @@ class ForegroundRunner:
     async def restart_if_running(self, name: str) -> None:
         async with self._turns[name]:
             if name in self._runs:
+                self._update(name, queued=True)
                 await self._stop(name)
                 self._begin(name)
+
+    async def start_again(self, name: str) -> None:
+        await self.command("start", name)
 
     def _begin(self, name: str, restarts: int = 0) -> asyncio.Future[bool]:
         if name not in self._runs and not self._closing:
@@ -102,41 +111,46 @@ class ForegroundRunner:
         if child := self._children.get(name):
             child.stopping = True
             served = self._units[name].phase is Phase.RUNNING
-            self._set_phase(name, Phase.STOPPING)
+            self._update(name, phase=Phase.STOPPING)
             await in_thread(life.drain_and_end, child.server, child.process.pid, child.launch.drain_seconds * served)
         else:
             run.cancel()
         await asyncio.wait([run])
 
     async def _run(self, name: str, restarts: int) -> None:
+        self._update(name, queued=True, restarts=restarts)
+        launch = await self.steps.admit(name)
         self._report(name, Unit(Phase.STARTING, uuid.uuid4().hex, restarts=restarts))
         try:
-            await self.steps.prepare(name)
-            child = await self._spawn(await self.steps.admit(name))
-        except Invalid:
-            self._report(name, replace(self._units[name], phase=Phase.FAILED, result="exit-code"))
+            child = await self._spawn(launch) if launch else None
+        except OSError as error:
+            log.error("%s: cannot start it: %s", name, error)
+            child = None
+        if not child:
+            self._update(name, phase=Phase.FAILED, result="exit-code")
             return
         self._children[name] = child
-        self._report(name, replace(self._units[name], pid=child.process.pid))
+        self._update(name, pid=child.process.pid)
         if await in_thread(life.wait_until_loaded, child.server, child.process.pid) and not child.stopping:
             await self.steps.loaded(name)
-            self._set_phase(name, Phase.STOPPING if child.stopping else Phase.RUNNING)
+            self._update(name, phase=Phase.STOPPING if child.stopping else Phase.RUNNING)
             self._ready[name].set_result(True)
         status = await child.process.wait()
         deliberate = child.stopping or status == 0
         result = "success" if deliberate else "signal" if status < 0 else "exit-code"
-        self._report(name, replace(self._units[name], phase=Phase.STOPPING, pid=0, status=status, result=result))
+        self._update(name, phase=Phase.STOPPING, pid=0, status=status, result=result)
         await self.steps.ended(name, deliberate)
-        self._set_phase(name, Phase.STOPPED if deliberate else Phase.FAILED)
+        queued = self._units[name].queued or result == "signal"
+        self._update(name, phase=Phase.STOPPED if deliberate else Phase.FAILED, queued=queued)
 
     def _after_run(self, name: str) -> None:
-        del self._runs[name]
+        run = self._runs.pop(name)
         child, unit = self._children.pop(name, None), self._units[name]
         if not self._ready[name].done():
             self._ready[name].set_result(False)
-        if unit.phase not in (Phase.STOPPED, Phase.FAILED):  # stopped before it had a process
-            self._set_phase(name, Phase.STOPPED)
-        elif child and unit.result == "signal" and not child.stopping:
+        if run.cancelled():  # stopped before it had a process
+            self._update(name, phase=Phase.STOPPED)
+        elif child and unit.result == "signal":
             self._begin(name, unit.restarts + 1)  # as Restart=on-abnormal does
 
     def _log_file(self, name: str) -> Path:
@@ -146,8 +160,8 @@ class ForegroundRunner:
         name, process = launch.name, launch.process
         argv, extra = direct.enter(process.sandbox, process.argv)
         extra["env"] |= process.secret_env
-        log, socket, cache = self._log_file(name), self._layout.model_socket(name), self._layout.cache / name
-        for folder in (log.parent, socket.parent, cache):
+        log_file, socket, cache = self._log_file(name), self._layout.model_socket(name), self._layout.cache / name
+        for folder in (log_file.parent, socket.parent, cache):
             folder.parent.mkdir(parents=True, exist_ok=True)
             folder.mkdir(mode=0o700, exist_ok=True)
         if "user" in extra:
@@ -156,8 +170,8 @@ class ForegroundRunner:
                 shutil.chown(path, extra["user"])
         socket.unlink(missing_ok=True)  # llama-server leaves it behind, and then cannot bind it
         with contextlib.suppress(FileNotFoundError):
-            os.replace(log, log.with_suffix(".log.1"))
-        with log.open("ab") as output:
+            os.replace(log_file, log_file.with_suffix(".log.1"))
+        with log_file.open("ab") as output:
             child = await asyncio.create_subprocess_exec(
                 # Through a shell, so that a binary that cannot run ends like any other, with a line in the log.
                 *("/bin/sh", "-c", 'exec "$0" "$@"', *argv),
@@ -175,7 +189,7 @@ class ForegroundRunner:
 
     async def forget_failure(self, name: str) -> None:
         if self._units[name].phase is Phase.FAILED:
-            self._set_phase(name, Phase.STOPPED)
+            self._update(name, phase=Phase.STOPPED)
 
     async def mount(self, paths: list[str]) -> bool:
         return False

@@ -12,8 +12,12 @@ from llamad.compiler import direct
 from llamad.compiler.probes import Probes
 from llamad.control import address
 from llamad.control.text import printable
-from llamad.daemon.api import ControlApi, HookApi
+from llamad.daemon.admission import Admission
+from llamad.daemon.api import ControlApi
 from llamad.daemon.foreground_runner import ForegroundRunner, Steps
+from llamad.daemon.generator import Generator
+from llamad.daemon.hangs import watch_for_hangs
+from llamad.daemon.hook_api import HookApi
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.report import Report
 from llamad.daemon.runner import Phase
@@ -43,6 +47,7 @@ def run(layout: Layout, start: list[str]) -> None:
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("llamad").setLevel(logging.INFO)
+    signal.signal(signal.SIGIO, lambda *_: None)  # see scan.py: a lease may be broken while we hold it
     os.umask(0o022)  # models must be able to read their config.ini
     try:
         layout.runtime.mkdir(parents=True, exist_ok=True)
@@ -59,27 +64,33 @@ def run(layout: Layout, start: list[str]) -> None:
 async def _serve(layout: Layout, start: list[str]) -> None:
     state = State(layout)
     runner = SystemdRunner() if layout.systemd else ForegroundRunner(layout)
-    lifecycle = Lifecycle(state, runner)
+    generator = Generator(state, runner)
+    lifecycle = Lifecycle(state, runner, generator)
     probes = Probes(transient.enter if layout.systemd else direct.enter, layout.probe_cache)
-    sync = Sync(state, runner, lifecycle, probes)
+    sync = Sync(state, generator, lifecycle, probes)
+    admission = Admission(state, runner, generator, sync, lifecycle)
     stopping = asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
     loop.add_signal_handler(signal.SIGHUP, lambda: spawn(sync.rescan(afresh=True)))
 
-    sync.adopt()
-    await runner.open(lifecycle.unit_changed)
+    generator.adopt()
+    await runner.open(lifecycle.unit_changed, [name for name, model in state.models.items() if model.run])
     servers = []
     if isinstance(runner, SystemdRunner):
-        servers.append(await HookApi(lifecycle, runner).service().listen(layout.runtime / address.HOOK_SOCKET, 0o666))
+        servers.append(
+            await HookApi(admission, lifecycle, runner).service().listen(layout.runtime / address.HOOK_SOCKET, 0o666)
+        )
     else:
-        runner.steps = Steps(sync.prepare, lifecycle.admit, lifecycle.loaded, lifecycle.ended)
+        runner.steps = Steps(admission.admit, lifecycle.loaded, lifecycle.ended)
     spawn(watch_folder(layout.config, lambda paths: spawn(sync.rescan(paths)), stopping))
     await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
-    control = ControlApi(state, sync, runner, Report(state)).service()
+    control = ControlApi(state, sync, generator, lifecycle, runner, Report(state)).service()
     servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))
     spawn(_tell_systemd(state))
+    spawn(sync.follow_inputs())
+    spawn(watch_for_hangs(state))
     log.info("watching %s; %s", layout.config, _summary(state))
     if not layout.systemd and not start:
         log.info("in another terminal: `llamad start NAME` starts a model, and `llamad-top` shows it")

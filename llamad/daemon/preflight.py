@@ -14,11 +14,11 @@ from llamad.problems import Invalid
 log = logging.getLogger(__name__)
 
 # How long the kernel keeps a closed connection's port.
-_TIME_WAIT_SECONDS = 62
+_TIME_WAIT_SECONDS = 65
 
 
 async def check(launch: Launch, *, sandboxed: bool) -> None:
-    if sandboxed:
+    if sandboxed and launch.process.sandbox.binds:
         await in_thread(_check_binds, launch)
     deadline = time.monotonic() + _TIME_WAIT_SECONDS
     if launch.endpoint.port and not _port_is_free(launch):

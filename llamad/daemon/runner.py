@@ -25,6 +25,7 @@ class Unit:
     status: int | None = None  # how the server ended: its exit code, or minus a signal
     result: str = "success"  # in systemd's words
     status_line: str = ""
+    queued: bool = False  # a job or an automatic restart is still to come
 
 
 class RunnerError(Exception):
@@ -32,8 +33,8 @@ class RunnerError(Exception):
 
 
 class Runner(Protocol):
-    async def open(self, on_change: Callable[[str, Unit], None]) -> None:
-        """Report every unit that exists, and from then on each change."""
+    async def open(self, on_change: Callable[[str, Unit], None], names: list[str]) -> None:
+        """Report these models and every other unit that exists, and from then on each change."""
 
     async def close(self) -> None: ...
 
@@ -45,6 +46,9 @@ class Runner(Protocol):
 
     async def restart_if_running(self, name: str) -> None:
         """The daemon's own restart, which never undoes an administrator's stop."""
+
+    async def start_again(self, name: str) -> None:
+        """Likewise the daemon's own start, of a model that an edit took down."""
 
     async def forget_failure(self, name: str) -> None: ...
 

@@ -70,7 +70,7 @@ class Sampler:
             self._reading, self.rates = None, {}
 
     def _has_worked(self) -> bool:
-        before, self._cpu = self._cpu, host.cpu_seconds(self._pid)
+        before, self._cpu = self._cpu, host.activity(self._pid).cpu_seconds
         return self._cpu - before > _IDLE_CPU_SECONDS
 
     def _take(self) -> Reading:

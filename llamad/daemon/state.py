@@ -5,11 +5,12 @@ import contextlib
 import json
 import logging
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from llamad.compiler.model import Compiled
 from llamad.config.model import ModelConfig
 from llamad.daemon.runner import Phase, Unit
-from llamad.generated import write
+from llamad.generated import Rejection, write
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
 from llamad.problems import Problem, summary
@@ -19,46 +20,80 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Run:
-    """One start of a server, from its admission on."""
+    """One start of a server, from its admission on. It is forgotten when the model is stopped for good."""
 
-    invocation: str
     launch: Launch
+    stamps: dict[str, list[int]]  # of its files, as they were at this start
+    # The last version that came up, in this run or in the unbroken line of restarts before it.
+    fallback: Launch | None = None
+    invocation: str = ""  # empty until the unit has begun
+    restarts: int = 0
     loaded_at: float | None = None
     warning: str | None = None
-    restart_asked: bool = False
     stopped_on_purpose: bool = False
+    hung: bool = False
 
 
 @dataclass(eq=False)
 class Model:
     name: str
-    config: ModelConfig | None = None  # None once its file is gone
+    # From its file.
+    config: ModelConfig | None = None  # None once the file is gone
     compiled: Compiled | None = None
+    kept: Launch | None = None  # while the file cannot be used: the last good settings, compiled afresh
     compiling: asyncio.Task[None] | None = None
-    launch: Launch | None = None  # what is generated: the last good version
+    stuck: bool = False
     problems: list[Problem] = field(default_factory=list)
+    # What is generated.
+    launch: Launch | None = None
+    rejection: Rejection | None = None
+    removing: asyncio.Task[None] | None = None
+    # What runs.
     unit: Unit = field(default_factory=Unit)
     run: Run | None = None
+    acting_on: Run | None = None  # the run that the daemon is restarting or replacing
+    refusal: str | None = None
     failure: str | None = None
-    explained: tuple[str, asyncio.Task[None] | None] = ("", None)  # an invocation, and the search for its cause
+    explained: tuple[str, asyncio.Task[str] | None] = ("", None)  # an invocation, and the search for its cause
     crashes: int = 0
-    removing: asyncio.Task[None] | None = None
 
     @property
     def alive(self) -> bool:
         return self.unit.phase not in (Phase.STOPPED, Phase.FAILED)
 
     @property
+    def latest(self) -> Run | None:
+        """The run of the unit's latest start."""
+        return self.run if self.run and self.run.invocation and self.run.invocation == self.unit.invocation else None
+
+    @property
     def current(self) -> Run | None:
         """The run of the process that exists now."""
-        return self.run if self.run and self.alive and self.run.invocation == self.unit.invocation else None
-
-    def file_problem(self) -> str | None:
-        sentence = summary(self.problems)
-        return f"{sentence} (the last good version stays in use)" if sentence and self.launch else sentence
+        return self.latest if self.alive else None
 
     def problem(self) -> str | None:
-        return self.failure or self.file_problem() or (self.current.warning if self.current else None)
+        sentence = summary(self.problems)
+        if self.stuck:
+            sentence = "reading its files has hung; check the disk or mount that they are on"
+        if sentence and self.launch:
+            sentence += " (the last good version stays in use)"
+        elif self.rejection:
+            sentence = (
+                f"rolled back to its previous settings, because the new ones failed: {self.rejection.cause} "
+                f"(`llamad restart {self.name}` tries them again)"
+            )
+        return self.failure or sentence or (self.current.warning if self.current else None)
+
+    def outdated(self) -> str | None:
+        if not (run := self.current):
+            return None
+        inputs = self.compiled.inputs if self.compiled else {}
+        for path, then in run.stamps.items():
+            if path in inputs and list(inputs[path] or ())[:3] != then:
+                return f"{path} has changed"
+        if self.launch and self.launch.process != run.launch.process and not self.launch.calls_for_restart(run.launch):
+            return "an upgrade has changed its options"
+        return None
 
 
 class State:
@@ -81,17 +116,22 @@ class State:
     def next_change(self) -> asyncio.Event:
         return self._changed
 
+    def _run_file(self, name: str) -> Path:
+        return self.layout.runtime / "runs" / f"{name}.json"
+
     def save_run(self, model: Model) -> None:
         """So that the next daemon knows what the process was started with."""
-        if run := model.run:
-            record = vars(run) | {"launch": run.launch.to_json(), "restart_asked": False}
-            try:
-                write(self.layout.runtime / "runs" / f"{model.name}.json", json.dumps(record), 0o600)
-            except OSError as error:
-                log.warning("%s: cannot record its start: %s", model.name, error)
+        try:
+            if model.run:
+                write({self._run_file(model.name): (json.dumps(model.run, default=vars), 0o600)})
+            else:
+                self._run_file(model.name).unlink(missing_ok=True)
+        except OSError as error:
+            log.warning("%s: cannot record its start: %s", model.name, error)
 
     def load_run(self, name: str) -> Run | None:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            record = json.loads((self.layout.runtime / "runs" / f"{name}.json").read_text())
-            return Run(**record | {"launch": Launch.from_json(record["launch"])})
+            record = json.loads(self._run_file(name).read_text())
+            launches = {key: Launch.from_data(record[key]) for key in ("launch", "fallback") if record[key]}
+            return Run(**record | launches)
         return None

@@ -13,7 +13,7 @@ from llamad.daemon.runner import Phase, RunnerError, Unit, Verb
 from llamad.layout import unit_name
 from llamad.systemd.bus import ROOT, Bus, BusError
 
-_UNIT = ("ActiveState", "SubState", "InvocationID")
+_UNIT = ("ActiveState", "SubState", "InvocationID", "Job")
 _SERVICE = ("MainPID", "NRestarts", "Result", "StatusText", "ExecMainCode", "ExecMainStatus")
 _PREFIX = f"{ROOT}/unit/llamad_40"
 _PHASES = {
@@ -39,8 +39,9 @@ class SystemdRunner:
         self._properties: dict[str, dict[str, Any]] = {}
         self._read = asyncio.Event()
 
-    async def open(self, on_change: Callable[[str, Unit], None]) -> None:
+    async def open(self, on_change: Callable[[str, Unit], None], names: list[str]) -> None:
         self._on_change = on_change
+        self._properties = {_object_path(name): {} for name in names}
         self._task = asyncio.create_task(self._bus.keep_connected())
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._read.wait(), 5)
@@ -64,24 +65,25 @@ class SystemdRunner:
         if "ActiveState" not in values or len(known) < len(_UNIT + _SERVICE):
             return
         code, status = known["ExecMainCode"], known["ExecMainStatus"]
+        between_runs = "auto-restart" in known["SubState"]
         unit = Unit(
-            _PHASES.get(known["ActiveState"], Phase.STOPPED),
+            Phase.FAILED if between_runs else _PHASES.get(known["ActiveState"], Phase.STOPPED),
             known["InvocationID"].hex(),
             known["MainPID"],
             known["NRestarts"],
             None if not code else status if code == os.CLD_EXITED else -status,
             known["Result"],
             known["StatusText"],
+            between_runs or known["Job"][0] != 0,
         )
         self._on_change(_model_name(path), unit)
 
-    async def is_hook(self, name: str, pid: int) -> bool:
-        """Whether systemd is running this process for the unit. Its answer also follows all earlier signals."""
+    async def hook_pid(self, name: str) -> int:
+        """The hook that systemd is running for the unit. Once it has answered, its earlier signals have been read."""
         try:
-            found = await self._bus.properties(_object_path(name), "Service", ("ControlPID",))
+            return int((await self._bus.properties(_object_path(name), "Service", ("ControlPID",)))["ControlPID"])
         except BusError as error:
             raise RunnerError(str(error)) from error
-        return bool(found["ControlPID"] == pid)
 
     async def reload(self) -> None:
         try:
@@ -100,6 +102,9 @@ class SystemdRunner:
 
     async def restart_if_running(self, name: str) -> None:
         await self._job("TryRestartUnit", unit_name(name), "fail")
+
+    async def start_again(self, name: str) -> None:
+        await self._job("StartUnit", unit_name(name), "fail")
 
     async def forget_failure(self, name: str) -> None:
         await self._bus.try_call("ResetFailedUnit", unit_name(name))

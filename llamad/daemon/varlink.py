@@ -9,8 +9,9 @@ import os
 import socket
 import struct
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +63,10 @@ def standard_error(name: str, **parameters: str) -> CallError:
 class Service:
     """A method takes the peer, then its parameters by name. One that streams is an async generator."""
 
-    def __init__(self, interface: str, description: str, methods: dict[str, Callable[..., Any]]) -> None:
+    def __init__(self, interface: str, methods: list[Any]) -> None:
+        description = resources.files("llamad.control").joinpath(f"{interface}.varlink").read_text()
         self._descriptions = {_SERVICE: _SERVICE_DESCRIPTION, interface: description}
-        self._methods = {f"{interface}.{name}": method for name, method in methods.items()}
+        self._methods = {f"{interface}.{method.__name__.title().replace('_', '')}": method for method in methods}
         self._methods |= {f"{_SERVICE}.GetInfo": self._info, f"{_SERVICE}.GetInterfaceDescription": self._describe}
         self._connections: Counter[int] = Counter()
 

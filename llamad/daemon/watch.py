@@ -9,10 +9,12 @@ from pathlib import Path
 
 import watchfiles
 
+from llamad.daemon.tasks import in_thread
+
 log = logging.getLogger(__name__)
 
 # A save is taken as finished once the folder has been quiet for this long.
-_QUIET_MS = 30
+_QUIET_MS = 15
 
 
 def _targets(folder: Path) -> set[tuple[str, int]]:
@@ -37,7 +39,7 @@ async def watch_folder(folder: Path, on_change: Callable[[set[str]], object], st
 
 async def _watch(folder: Path, on_change: Callable[[set[str]], object], stopping: asyncio.Event) -> None:
     """Returns when there are other folders to watch."""
-    targets = _targets(folder)
+    targets = await in_thread(_targets, folder)
     watched = {path for path, _ in targets}
     changes = watchfiles.awatch(
         *watched,
@@ -52,8 +54,8 @@ async def _watch(folder: Path, on_change: Callable[[set[str]], object], stopping
     is_first = True
     async with contextlib.aclosing(changes):
         async for batch in changes:
-            if _targets(folder) != targets:
-                return
             if batch or is_first:  # the first also covers what changed before the watch was in place
                 on_change({path for _, path in batch})
             is_first = False
+            if await in_thread(_targets, folder) != targets:
+                return

@@ -12,7 +12,7 @@ from llamad.engine.wishes import Wishes
 from llamad.problems import Invalid, Problem, did_you_mean
 
 # Within a group the order matters, and config.ini is applied in an order of its own.
-_ORDERED = (
+ORDERED = (
     ("override-tensor", "cpu-moe", "n-cpu-moe", "n-cpu-ffn"),
     ("override-tensor-draft", "cpu-moe-draft", "n-cpu-moe-draft"),
     ("lora", "lora-scaled"),
@@ -51,7 +51,7 @@ def spell_all(
 
 def in_order(arguments: list[Argument]) -> list[Argument]:
     """Sorted, so that moving a line changes nothing unless llama-server cares about the order."""
-    groups = {key: group[0] for group in _ORDERED for key in group}
+    groups = {key: group[0] for group in ORDERED for key in group}
     return sorted(arguments, key=lambda item: (item.key != "rpc", groups.get(item.key, item.key)))
 
 
@@ -71,7 +71,7 @@ def combination_problems(wishes: Wishes) -> list[Problem]:
 def carry(arguments: list[Argument], build: Build) -> tuple[list[str], list[str]]:
     """The lines of config.ini, and the words that go on the command line."""
     keys = [argument.key for argument in arguments]
-    ordered = {key for group in _ORDERED if len(set(group) & set(keys)) > 1 for key in group}
+    ordered = {key for group in ORDERED if len(set(group) & set(keys)) > 1 for key in group}
     if "rpc" in keys:
         ordered.update(_AFTER_RPC)
     ini: list[str] = []

@@ -1,12 +1,13 @@
 """Options whose shape changed between builds, translated in either direction. Plain renames are in build.py."""
 
 import json
+import re
 from collections.abc import Callable
 
 from llamad.config.kinds import truth
 from llamad.engine.build import Build
 from llamad.engine.wishes import Wishes
-from llamad.problems import Invalid, Problem, shown
+from llamad.problems import Invalid, Problem, did_you_mean, shown
 
 # load-mode as the three switches that it replaced. None leaves the build's default.
 _LOAD_SWITCHES = ("mmap", "mlock", "direct-io")
@@ -30,6 +31,7 @@ _WHEN_ABSENT = {
     "spec-type": ("none",),
     "log-jsonl": ("false",),
     "cors-origins": ("*",),
+    "cache-prompt": ("true",),
 }
 
 
@@ -78,7 +80,8 @@ def _loading(wishes: Wishes, build: Build) -> None:
         return
     mmap, mlock, direct = (truth(asked[key].value) if key in asked else None for key in _LOAD_SWITCHES)
     if direct and mlock:
-        raise Invalid("this build cannot lock weights that it reads with direct I/O", "drop `direct-io` or `mlock`")
+        fix = f"drop `{asked['direct-io'].entry.key}` or `{asked['mlock'].entry.key}`"
+        raise Invalid("this build cannot lock weights that it reads with direct I/O", fix)
     if mlock:
         wishes["load-mode"] = asked["mlock"].but("mlock" if mmap is False else "mmap+mlock")
     elif direct:
@@ -92,6 +95,27 @@ def _layers(wishes: Wishes, build: Build) -> None:
         wish = wishes.get(key)
         if wish and wish.value in ("all", "auto") and key in build and "'all'" not in build.options[key].description:
             wishes[key] = wish.but(999)
+
+
+def _slots(wishes: Wishes, build: Build) -> None:
+    # Before -1 meant "auto", it was passed on and broke the load.
+    if wishes["parallel"].value == -1 and "parallel" in build and "auto" not in build.options["parallel"].description:
+        del wishes["parallel"]
+
+
+def _template(wishes: Wishes, build: Build) -> None:
+    """With jinja on, any text is taken as the template itself: the name "llama3" would be the whole prompt."""
+    wish = wishes["chat-template"]
+    text = str(wish.value)
+    listed = build.options["chat-template"].description if "chat-template" in build else ""
+    names = re.findall(r"[\w.-]+", listed.partition("built-in templates:")[2].partition("(")[0])
+    if not names or text == "chatml" or "{{" in text or "{%" in text:
+        return
+    if text not in names:
+        fix = did_you_mean(text, names) or "give a file as `chat-template-file`"
+        raise Invalid(f"{shown(text)} is neither a Jinja template nor the name of a built-in one", fix)
+    if "jinja" in build and truth(wishes.setdefault("jinja", wish.but(False)).value):
+        raise Invalid(f"the built-in template {text} works only without jinja", "remove `jinja` or `chat-template`")
 
 
 def _flash_attention(wishes: Wishes, build: Build) -> None:
@@ -141,6 +165,8 @@ def _speculation(wishes: Wishes, build: Build) -> None:
             for given, listed in ((shared, own), (own, shared)):
                 if given in wishes and given not in build and listed in build:
                     wishes[listed] = wishes.pop(given)
+    if any(key.startswith("spec-ngram-size") and key not in build for key in wishes) and names_draft_type(build):
+        raise Invalid("this build sets n-gram sizes for one type", 'add one, such as spec-type = "ngram-simple"')
 
 
 def names_draft_type(build: Build) -> bool:
@@ -150,7 +176,9 @@ def names_draft_type(build: Build) -> bool:
 _RULES: list[tuple[tuple[str, ...], Callable[[Wishes, Build], None]]] = [
     (("load-mode", "direct-io", "mmap", "mlock"), _loading),
     (("n-gpu-layers", "n-gpu-layers-draft"), _layers),
+    (("parallel",), _slots),
+    (("chat-template",), _template),
     (("flash-attn",), _flash_attention),
     (("reasoning", "reasoning-effort"), _reasoning),
-    (("spec-type",), _speculation),
+    (("spec-ngram-size-n", "spec-ngram-size-m", "spec-type"), _speculation),
 ]

@@ -46,6 +46,11 @@ def cause_in(output: list[str]) -> str | None:
     return None
 
 
+def is_permanent(cause: str) -> bool:
+    """Whether a load that ended this way would only end so again. A bare signal or a stall may not."""
+    return not cause.startswith(("it crashed", "it was killed", "its load made no progress"))
+
+
 def explain(name: str, status: int, output: list[str], *, oom_killed: bool = False) -> str:
     """status is an exit code, or minus a signal. Pass no output once it has served: that may hold prompts."""
     if oom_killed:

@@ -32,6 +32,7 @@ _DOWNLOAD_AGAIN = "download it again, or wait until the copy has finished"
 @dataclass(frozen=True)
 class Header:
     architecture: str
+    kind: str  # a model, a projector or an adapter
     shards: int
     shard_index: int
     # Heads that predict for a larger model; llama-server picks their kind of speculation itself.
@@ -98,7 +99,7 @@ class _Reader:
         kind = self.number("I")
         if kind in _SCALARS:
             return self.number(_SCALARS[kind])
-        if kind == _STRING and key == "general.architecture":
+        if kind == _STRING and key in ("general.architecture", "general.type"):
             return self.name()
         if kind == _STRING:
             self.skip_strings(1)
@@ -150,7 +151,7 @@ def _parse(reader: _Reader) -> tuple[Header, int]:
     for _ in range(keys):
         key = reader.name()
         value = reader.value(key)
-        if key.startswith(("general.a", "split.")):
+        if key.startswith(("general.", "split.")):
             values[key] = value
     end, predicts = 0, False
     for _ in range(tensors):
@@ -166,7 +167,14 @@ def _parse(reader: _Reader) -> tuple[Header, int]:
         raise _Damaged
     padding = -reader.position % (alignment or 32) if tensors else 0
     architecture = str(values.get("general.architecture", ""))
-    header = Header(architecture, max(shards, 1), index, predicts or architecture in ("dflash", "eagle3"))
+    kind = (
+        "a projector"
+        if architecture == "clip"
+        else "an adapter"
+        if values.get("general.type") == "adapter"
+        else "a model"
+    )
+    header = Header(architecture, kind, max(shards, 1), index, predicts or architecture in ("dflash", "eagle3"))
     return header, reader.position + padding + end
 
 

@@ -48,8 +48,8 @@ def wait_until_loaded(server: Server, pid: int, on_progress: Callable[[], None] 
     seen = progress(pid)
     with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
         while not server.healthy():
-            # The wait grows with the load, so it adds at most 2% to it.
-            if _ended(handle, min(max((time.monotonic() - began) / 50, 0.005), 0.25)):
+            # The wait grows with the load, so it adds at most 1% to it.
+            if _ended(handle, min(max((time.monotonic() - began) / 100, 0.003), 0.25)):
                 return False
             if time.monotonic() - checked > 1:
                 checked, before, seen = time.monotonic(), seen, progress(pid)

@@ -26,6 +26,13 @@ def stamp(path: str) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def stamp_if_any(path: str) -> Stamp | None:
+    try:
+        return stamp(path)
+    except OSError:
+        return None
+
+
 def command_words(binary: list[str] | None, search_path: str) -> list[str]:
     """The program and its first arguments. A bare name is looked up; a path stays as written."""
     program, *words = binary or ["llama-server"]

@@ -75,7 +75,7 @@ class Server:
             connection.request("GET", self.endpoint.prefix + route, headers=self._headers)
             response = connection.getresponse()
             body = response.read(16 << 20)
-        except TimeoutError as error:
+        except (TimeoutError, BlockingIOError) as error:  # the second is a Unix socket whose backlog is full
             raise Overdue(route) from error
         except (OSError, http.client.HTTPException, UnicodeError) as error:
             raise NoAnswer(route) from error
@@ -85,9 +85,12 @@ class Server:
             raise NoAnswer(route)
         return body
 
+    def health(self) -> None:
+        self._get("/health")
+
     def healthy(self) -> bool:
         try:
-            self._get("/health")
+            self.health()
         except NoAnswer:
             return False
         return True

@@ -9,12 +9,18 @@ from typing import Any
 
 from llamad.config.kinds import UNPASSABLE, truth
 from llamad.engine.help import Option
-from llamad.problems import Invalid, shown
+from llamad.problems import Invalid, did_you_mean, shown
 
 # Linux refuses one argument of more than 128 KiB.
 MAX_VALUE_BYTES = 100_000
 _SCALED = ("lora-scaled", "control-vector-scaled")
 _PATH_LISTS = ("lora", "control-vector", *_SCALED)
+_SEPARATORS = {"samplers": r"[;,\s]+", "tensor-split": r"[,/\s]+", "fit-target": r"[,/\s]+"}
+_SAMPLERS = (
+    "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature", "infill",
+    "adaptive_p", "top-n-sigma", "top-k", "typ-p", "typ", "typical", "typical-p", "top-p", "nucleus", "min-p",
+    "temp", "adaptive-p",
+)  # fmt: skip
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 Words = tuple[str, ...]  # one use of an option: its flag, then its values
@@ -38,6 +44,8 @@ def spell(key: str, option: Option, value: Any, place_path: Callable[[str], str]
         return [(flag, *pair) for pair in _pairs(option, value)]
     else:
         items = [_word(option, item) for item in _items(key, value)]
+        for item in items:
+            _check_item(key, item, value)
         if takes_path(key, option):
             items = [place_path(item) for item in items]
     return [(flag, word) for word in _joined(key, option, items)]
@@ -59,6 +67,8 @@ def _items(key: str, value: Any) -> list[Any]:
         return re.split(r",(?=[/~])", value)
     if isinstance(value, str) and key == "override-kv":
         return re.split(r",(?=[\w.-]+=(?:int|float|bool|str):)", value)
+    if isinstance(value, str) and key in _SEPARATORS:
+        return [item for item in re.split(_SEPARATORS[key], value) if item] or [value]
     if isinstance(value, dict) and key == "override-kv":
         return _overrides(value)
     return [value]
@@ -133,6 +143,21 @@ def _check_number(option: Option, word: str) -> None:
         raise Invalid(f"llama-server would read {shown(word)} as {kilo[1]}", f"write {int(kilo[1]) * 1024}")
     elif start := _NUMBER.match(word):
         raise Invalid(f"llama-server would read {shown(word)} as {start[0][:20]}", "write a plain number")
+
+
+def _check_item(key: str, item: str, value: Any) -> None:
+    """Mistakes that llama-server's own parser lets through."""
+    if key in ("tensor-split", "fit-target") and not _NUMBER.fullmatch(item):
+        raise Invalid(f"{shown(item)} is not a plain number", "write a list of numbers, such as [3, 1]")
+    if key == "ctx-size" and item.startswith("-"):
+        raise Invalid("a context cannot be negative", "write 0 for the model's own length")
+    if "cpu-mask" in key and isinstance(value, int):
+        raise Invalid("a mask is read as hexadecimal", 'put it in quotes, such as "0xF0"')
+    if key.startswith("override-tensor") and not all("=" in part for part in item.split(",")):
+        raise Invalid("each part must be PATTERN=DEVICE", "a comma always starts a new part, so avoid {1,2}")
+    # A name far from all of these may be a fork's own.
+    if key == "samplers" and item not in _SAMPLERS and (guess := did_you_mean(item, _SAMPLERS)):
+        raise Invalid(f"llama-server would skip the unknown sampler {shown(item)}", guess)
 
 
 def _joined(key: str, option: Option, items: list[str]) -> list[str]:

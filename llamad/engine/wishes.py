@@ -43,8 +43,10 @@ def read_wishes(config: ModelConfig, build: Build, problems: list[Problem]) -> W
             continue
         earlier = wishes.get(key)
         if earlier and earlier.entry.source is entry.source:
-            message = f"`{entry.key}` and `{earlier.entry.key}` are the same option"
-            problems.append(entry.problem(message, "keep one; to repeat an option, give it a list"))
+            message = (
+                f"`{entry.key}` is the same option as `{earlier.entry.key}` on line {earlier.entry.problem('').line}"
+            )
+            problems.append(entry.problem(message, "keep only one of the two"))
         elif not earlier or earlier.entry.source is not config.source:  # the model's file beats [defaults]
             wishes[key] = Wish(value, entry)
     return wishes

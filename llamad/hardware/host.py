@@ -1,7 +1,10 @@
 """Host memory, and what one process uses of it."""
 
+import contextlib
 import math
+import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -32,9 +35,34 @@ def locked_memory(pid: int) -> tuple[int | None, float]:
     return process_memory(pid)[1], int(limit[1]) if limit else 0
 
 
-def cpu_seconds(pid: int) -> float:
+@dataclass(frozen=True)
+class Activity:
+    cpu_seconds: float = 0
+    # Page faults, disk traffic, and time on an AMD or Intel GPU. They move only when there is work.
+    counters: tuple[object, ...] = ()
+    clients: int = 0
+    stopped: bool = False
+    waits_for_disk: bool = False
+
+    def worked_since(self, before: "Activity", seconds: float) -> bool:
+        # Idle HTTP threads use a little CPU too. Killing would not help one that waits for a mount.
+        busy = self.cpu_seconds - before.cpu_seconds > 0.02 * seconds
+        return busy or self.counters != before.counters or self.waits_for_disk
+
+
+def activity(pid: int) -> Activity:
+    folder = Path(f"/proc/{pid}")
     try:
-        times = psutil.Process(pid).cpu_times()
-    except psutil.Error:
-        return 0.0
-    return times.user + times.system
+        fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+        counters: list[object] = [fields[9], re.findall(rb"read_bytes.*", (folder / "io").read_bytes())]
+        sockets = 0
+        for number in os.listdir(folder / "fd"):
+            with contextlib.suppress(OSError):
+                target = os.readlink(f"{folder}/fd/{number}")
+                sockets += target.startswith("socket:") and int(number) > 2  # 1 and 2 are the journal
+                if target.startswith("/dev/dri/"):
+                    counters += re.findall(rb"drm-(?:engine|cycles)-.*", (folder / "fdinfo" / number).read_bytes())
+    except OSError:
+        return Activity()
+    cpu_seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return Activity(cpu_seconds, tuple(counters), max(sockets - 1, 0), fields[0] == b"T", fields[0] == b"D")

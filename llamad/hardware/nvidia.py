@@ -81,6 +81,15 @@ def _usage(nvml: Any, card: Card, handle: Any) -> Usage:
     return Usage(card, memory.total if memory else None, memory.used if memory else None, by_process)
 
 
+def works_for(pid: int) -> bool:
+    """Whether a card on which this process holds memory is computing. NVML cannot say for whom."""
+    if present():
+        with contextlib.suppress(Invalid), _nvml() as nvml:
+            held = [handle for card, handle in _devices(nvml) if pid in _usage(nvml, card, handle).by_process]
+            return any(nvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in held)
+    return False
+
+
 def load_uvm() -> None:
     """CUDA loads this module through a setuid helper, which a sandbox cannot run. Without it, it uses the CPU."""
     if present() and not os.path.exists("/dev/nvidia-uvm") and (helper := shutil.which("nvidia-modprobe")):

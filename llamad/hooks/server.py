@@ -7,7 +7,7 @@ from typing import Any
 
 from llamad.engine import life
 from llamad.engine.server import Endpoint, Server
-from llamad.hooks import announce, ask, notify, stop_mark
+from llamad.hooks.common import announce, ask, notify, stop_mark
 
 _STALL_USEC = 300_000_000
 
@@ -45,7 +45,7 @@ def drain(name: str) -> int:
         return 0
     with open(stop_mark(), "w"), open(_copy_path()) as file:
         facts = json.load(file)
-    with contextlib.suppress(OSError):  # the limit is the one thing that counts as it is now
+    with contextlib.suppress(OSError, ValueError):  # the limit is the one thing that counts as it is now
         facts["drain_seconds"] = _facts(name)["drain_seconds"]
     waiting = f"STATUS=Waiting for requests to finish\nEXTEND_TIMEOUT_USEC={_STALL_USEC}"
     life.drain_and_end(_server(facts), int(os.environ["MAINPID"]), facts["drain_seconds"], lambda: notify(waiting))

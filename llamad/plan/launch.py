@@ -1,9 +1,12 @@
 """A launch: everything that is needed to start one model, whoever starts it."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from typing import Any
 
 from llamad.engine.server import Endpoint
+from llamad.plan.claims import Claim
 
 API_KEYS = "api-keys"
 TLS_KEY = "tls-key"
@@ -36,6 +39,9 @@ class Process:
 class Launch:
     name: str
     source: str
+    # Its TOML and llamad.toml. While those files are bad, this is what gets translated for a new build.
+    texts: list[str]
+    stamps: dict[str, list[int]]  # of the binary, its libraries and the model's files
     digest: str  # of the settings, so that an edit can be told from an upgrade
     process: Process
     endpoint: Endpoint
@@ -52,14 +58,26 @@ class Launch:
     def api_key(self) -> str | None:
         return self.process.credentials.get(API_KEYS, "").partition("\n")[0] or None
 
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.endpoint, self.names)
+
+    @property
+    def version(self) -> str:
+        """Differs when trying it again could end differently."""
+        return hashlib.sha256(repr((self.digest, self.stamps)).encode()).hexdigest()
+
+    def calls_for_restart(self, running: "Launch") -> bool:
+        """An edit does. An upgrade of llamad or llama.cpp changes the process but not the settings, and waits."""
+        return self.process != running.process and self.digest != running.digest
+
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1)
+        return json.dumps(self, default=vars)
 
     @classmethod
-    def from_json(cls, text: str) -> "Launch":
-        """Raises ValueError for anything but the output of to_json."""
+    def from_data(cls, data: Any) -> "Launch":
+        """Raises ValueError for anything but the parsed output of to_json."""
         try:
-            data = json.loads(text)
             process, sandbox = data["process"], data["process"]["sandbox"]
             for rows in ("binds", "service"):
                 sandbox[rows] = [tuple(row) for row in sandbox[rows]]

@@ -7,6 +7,7 @@ from llamad.layout import Layout
 from llamad.plan.launch import Launch, Sandbox
 
 ENV_FILE = "environment"
+REFUSAL = "[Service]\nExecStartPre=/usr/lib/llamad/hook refuse %i\n"
 Directive = tuple[str, str]
 
 
@@ -62,7 +63,7 @@ def drop_in(launch: Launch, layout: Layout) -> str:
     unit = [("RequiresMountsFor", _path(point)) for point in launch.mounts]
     if launch.needs_network:
         unit += [("Wants", "network-online.target"), ("After", "network-online.target")]
-    service = [("ExecStart", ""), ("ExecStart", " ".join(map(_word, literal_argv(process.argv))))]
+    service = [("ExecStartPre", ""), ("ExecStart", ""), ("ExecStart", " ".join(map(_word, literal_argv(process.argv))))]
     service += sandbox_directives(process.sandbox, own_id(name))
     service.append(("CacheDirectory", f"llamad-models/{name}"))
     capabilities = []

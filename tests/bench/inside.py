@@ -55,7 +55,7 @@ def start_against_bare():
     def bare():
         options = ["-m", MODEL, "-c", "512", "-t", "1", "--port", "8999", "--metrics", "--threads-http", "32"]
         servers.append(subprocess.Popen(["llama-server", *options], stderr=subprocess.DEVNULL))
-        until(lambda: healthy(8999) or time.sleep(0.004))
+        until(lambda: healthy(8999) or time.sleep(0.002))
 
     save(0, 512)
     run("systemctl", "reload", "llamad")

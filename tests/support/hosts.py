@@ -21,6 +21,7 @@ CONDA_BUILDS = (6441, 7880, 9222)
 MODEL = "/srv/models/smollm2-135m-instruct-q8_0.gguf"
 BINARIES = {f"b{build}": f"/opt/b{build}/bin/llama-server" for build in CONDA_BUILDS}
 BINARIES["b11669"] = "/usr/bin/llama-server"
+SMALL = "[server]\nctx-size = 512\nthreads = 1\n"
 _PACKAGES = "systemd,systemd-sysv,dbus,python3,curl,tmux,procps,acl,passwd,mount"
 _TOOLS = ("mmdebstrap", "systemd-nspawn", "dh", "apt-ftparchive", "gpg")
 ENV = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "LANG": "C.UTF-8", "TERM": "dumb"}
@@ -154,6 +155,18 @@ class Host:
     def pid_of(self, model):
         return int(self.show(f"llamad@{model}", "MainPID"))
 
+    def serve(self, name, port, extra=""):
+        """A small model, running. Returns its process."""
+        self.configure(name, f"port = {port}\n{extra}{SMALL}")
+        self.sh(f"systemctl start llamad@{name}")
+        return self.pid_of(name)
+
+    def reloads(self):
+        """Changes with each daemon-reload."""
+        return self.sh(
+            "systemctl show --value --property=GeneratorsStartTimestampMonotonic,UnitsLoadTimestampMonotonic"
+        )
+
     def status(self, model=None):
         status = json.loads(self.run("llamad status --json").stdout)
         return next((item for item in status["models"] if item["name"] == model), None) if model else status
@@ -197,7 +210,7 @@ class Host:
             systemctl stop llamad
             systemctl reset-failed
             rm -rf /etc/systemd/system/llamad@* /etc/systemd/system/*.wants/llamad@* /var/lib/llamad/* /etc/llama.cpp
-            rm -f /var/lib/llamad/.llamad.toml
+            rm -rf /var/lib/llamad/.llamad.toml /run/systemd/system/llamad@*
             systemctl daemon-reload
             systemctl start llamad
             """

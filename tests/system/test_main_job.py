@@ -4,11 +4,10 @@ import json
 import re
 import time
 
-from tests.support.hosts import MODEL
+from tests.support.hosts import MODEL, SMALL
 from tests.support.waiting import wait_for
 
 SERVING = 'Serving model "qwen" at http://127.0.0.1:8080/v1'
-SMALL = "[server]\nctx-size = 1024\nthreads = 1\n"
 
 
 def test_from_three_lines_to_a_busy_dashboard(host):
@@ -58,10 +57,10 @@ def test_an_edit_restarts_that_model_alone_and_cuts_no_stream(host):
     host.sh("llamad start one two")
     other = host.pid_of("two")
     stream = host.stream(8081, 200)
-    host.configure("one", "port = 8083\n" + SMALL.replace("1024", "512"))
+    host.configure("one", "port = 8083\n" + SMALL.replace("512", "256"))
     wait_for(lambda: host.status("one")["state"] == "draining")
     assert stream.finish()["predicted_n"] == 200
-    wait_for(lambda: host.context_size(8083) == 512)
+    wait_for(lambda: host.context_size(8083) == 256)
     assert host.pid_of("two") == other
 
 

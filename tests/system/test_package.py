@@ -3,10 +3,8 @@ import subprocess
 import pytest
 
 from llamad import __version__
-from tests.support.hosts import CHECKOUT, MODEL
+from tests.support.hosts import CHECKOUT, MODEL, SMALL
 from tests.support.waiting import wait_for
-
-SMALL = "[server]\nctx-size = 512\nthreads = 1\n"
 
 
 def test_lintian_finds_no_error(package):

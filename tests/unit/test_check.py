@@ -86,6 +86,7 @@ def test_two_models_on_one_port_or_name(pit):
         ('port = 1\napi-key-file = "/dev/null"', "not a regular file"),
         ('[server]\napi-key = ""', "holds no key"),
         ('host = "127.0.0.1"', "needs `port`"),
+        ('[server]\nmmproj = "../tiny.gguf"', "is a model, not a projector"),
         ('hf = "a/b"', "both `model` and `hf`"),
         ('user = "nobody-here"', "there is no user"),
         ('binary = "/bin/true"', "is no llama-server"),

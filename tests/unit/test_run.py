@@ -16,10 +16,8 @@ import pytest
 
 from demo import downloads
 from llamad.control.client import CallError, Client
-from tests.support.hosts import CHECKOUT
+from tests.support.hosts import CHECKOUT, SMALL
 from tests.support.waiting import wait_for
-
-SMALL = "[server]\nctx-size = 512\nthreads = 1\n"
 
 
 @pytest.fixture
@@ -39,7 +37,7 @@ def model_status(pit):
     return json.loads(pit.llamad("status", "--json").stdout)["models"][0]
 
 
-def test_start_edit_crash_and_stop(pit, port):
+def test_start_edit_rollback_crash_and_stop(pit, port):
     pit.write("smol", f"port = {port}\n{SMALL}", downloads.small_model())
     pit.serve()
     assert pit.llamad("start", "smol").stdout == f'smol: Serving model "smol" at http://127.0.0.1:{port}/v1\n'
@@ -51,6 +49,9 @@ def test_start_edit_crash_and_stop(pit, port):
 
     pit.write("smol", f"port = {port}\n{SMALL.replace('512', '768')}", downloads.small_model())
     wait_for(lambda: [slot["context_size"] for slot in model_status(pit)["slots"][:1]] == [768])
+
+    pit.write("smol", f"port = {port}\n[server]\nctx-size = 20000000\nfit = false\n", downloads.small_model())
+    wait_for(lambda: (model := model_status(pit))["state"] == "idle" and "rolled back" in (model["problem"] or ""))
 
     pid = model_status(pit)["pid"]
     os.kill(pid, signal.SIGKILL)

@@ -72,7 +72,8 @@ def slots(model: ModelStatus) -> RenderableType:
 
 
 def problems(status: Status) -> Text:
-    return Text("\n".join(f"! {problem}" for problem in text.problems(status)))
+    lines = [Text(f"! {problem}") for problem in text.problems(status)]
+    return Text("\n").join(lines + [Text(f"· {note}", "yellow") for note in text.notes(status)])
 
 
 def snapshot(status: Status) -> RenderableType:
@@ -83,6 +84,6 @@ def snapshot(status: Status) -> RenderableType:
     for model in status["models"]:
         if model["slots"]:
             parts += [Text(f"\nSlots of {model['name']}", "bold"), slots(model)]
-    if text.problems(status):
-        parts += [Text(), problems(status)]
+    if found := problems(status):
+        parts += [Text(), found]
     return Group(*parts)

@@ -1,0 +1,80 @@
+"""Checks a config folder as it is, or as it would be with some drafts saved into it."""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import TextIO
+
+from llamad.cli.setup import model_files, probes_for
+from llamad.compiler.folder import clash_problems
+from llamad.compiler.model import compile_model
+from llamad.config.folder import HOST_FILE, HostConfig, name_problem
+from llamad.config.model import ModelConfig
+from llamad.config.source import Source
+from llamad.control.client import Client, Unreachable
+from llamad.control.text import printable
+from llamad.generated import Store
+from llamad.layout import Layout
+from llamad.plan.launch import Launch
+from llamad.problems import Problem
+
+
+@dataclass
+class Review:
+    problems: list[Problem]
+    launches: dict[str, Launch] = field(default_factory=dict)  # of the models that passed
+
+
+def review(layout: Layout, files: list[Source]) -> Review:
+    """Each of the files stands in for the one of its name. With none, the whole folder is checked."""
+    paths, problems = model_files(layout.config)
+    given = {source.path.stem: source for source in files if source.path.name != HOST_FILE}
+    host_file = next((source for source in files if source.path.name == HOST_FILE), None)
+    host = HostConfig.of(host_file) if host_file else HostConfig.read(layout.config)
+    if files:
+        problems = [problem for source in files if (problem := name_problem(source.path))]
+    problems += host.problems
+    sources = {name: Source.read(path) for name, path in paths.items()} | given
+    configs = {name: ModelConfig.read(name, source, host.defaults) for name, source in sources.items()}
+    chosen = list(given if files and not host_file else configs)  # defaults mean something only in a model
+    probes = probes_for(layout)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(lambda name: compile_model(configs[name], layout, probes), chosen)
+        compiled = dict(zip(chosen, results, strict=True))
+    held = [launch for name in paths if (launch := Store(layout).load(name))]
+    # A file that is good takes a port before one that is not, as in the daemon.
+    good = [config for name, config in configs.items() if name not in compiled or compiled[name].launch]
+    clashes = clash_problems(good, held, late=[configs[name] for name in chosen if not compiled[name].launch])
+    for name, result in compiled.items():
+        problems += result.problems + clashes.get(name, [])
+    launches = {name: result.launch for name, result in compiled.items() if result.launch and name not in clashes}
+    return Review(list(dict.fromkeys(problems)), launches)  # a fault in [defaults] is found once for each model
+
+
+def effects(layout: Layout, launches: dict[str, Launch]) -> dict[str, str]:
+    """What the daemon would do with each launch, to follow "saving it would"."""
+    running = set()
+    with contextlib.suppress(Unreachable), Client(timeout=10) as client:
+        running = {model["name"] for model in client.call("GetStatus")["models"] if model["pid"]}
+    found = {}
+    for name, launch in launches.items():
+        try:
+            differs = Store(layout).differs(replace(launch, source=str(layout.config / f"{name}.toml")))
+        except PermissionError:  # only root can compare keys
+            found[name] = f"restart {name} if it is running and its options or keys differ"
+            continue
+        if not layout.ini(name).exists():
+            found[name] = f"add the model {name}"
+        elif not differs:
+            found[name] = f"not restart {name}"
+        elif name in running:
+            found[name] = f"restart {name} once its requests have finished"
+        else:
+            found[name] = f"apply at the next start of {name}"
+    return found
+
+
+def print_problems(problems: list[Problem], file: TextIO | None = None) -> None:
+    for problem in problems:
+        print(*map(printable, problem.lines()), sep="\n", end="\n\n", file=file)

@@ -1,0 +1,85 @@
+"""Whether a model may start now, and with what."""
+
+import asyncio
+import logging
+import time
+
+from llamad.daemon import preflight
+from llamad.daemon.generator import Generator
+from llamad.daemon.lifecycle import Lifecycle
+from llamad.daemon.runner import Phase, Runner
+from llamad.daemon.state import Model, State
+from llamad.daemon.sync import Sync
+from llamad.daemon.tasks import in_thread
+from llamad.engine.failures import is_permanent
+from llamad.hardware import nvidia
+from llamad.plan.launch import Launch
+from llamad.problems import Invalid, did_you_mean, summary
+
+log = logging.getLogger(__name__)
+
+# A server that ran this long before it crashed starts again at once.
+_STABLE_SECONDS = 60
+_MAX_BACKOFF_SECONDS = 30
+_MAX_CRASHED_LOADS = 3
+
+
+class Admission:
+    def __init__(self, state: State, runner: Runner, generator: Generator, sync: Sync, lifecycle: Lifecycle) -> None:
+        self._state, self._runner, self._generator = state, runner, generator
+        self._sync, self._lifecycle = sync, lifecycle
+
+    async def admit(self, name: str) -> Launch | None:
+        """None when it is refused, or is running already."""
+        model = self._state.model(name)
+        await self._refresh(model)
+        if self._is_ending(model):  # this start follows a stop that has not finished
+            while self._is_ending(model):
+                await self._state.next_change().wait()
+            await self._refresh(model)
+        if model.alive:
+            return None
+        try:
+            await self._back_off(model)
+            await self._check(model)
+            model.refusal = None
+        except Invalid as refusal:
+            model.refusal = str(refusal)
+        await self._generator.set_refusal(model)
+        self._lifecycle.begin_run(model)
+        return None if model.refusal else model.launch
+
+    def _is_ending(self, model: Model) -> bool:
+        return model.unit.phase is Phase.STOPPING or (model.current is not None and model.acting_on is model.current)
+
+    async def _refresh(self, model: Model) -> None:
+        if nvidia.present():
+            await in_thread(nvidia.load_uvm)
+        await self._sync.refresh(model.name)
+        if model.compiled and model.compiled.missing and await self._runner.mount(model.compiled.missing):
+            await self._sync.refresh(model.name)
+
+    async def _check(self, model: Model) -> None:
+        if not model.config and not (model.launch and not model.removing):
+            path = self._state.layout.config / f"{model.name}.toml"
+            known = [other.name for other in self._state.listed() if other is not model]
+            raise Invalid(f"there is no {path}", did_you_mean(model.name, known) or 'create it, with model = "FILE"')
+        if not model.launch or model.stuck:
+            raise Invalid(summary(model.problems) or model.problem() or "its file is still being written")
+        await preflight.check(model.launch, sandboxed=self._state.layout.systemd)
+
+    async def _back_off(self, model: Model) -> None:
+        last = model.run
+        is_automatic = last and model.unit.restarts > last.restarts and not last.stopped_on_purpose
+        if not (last and is_automatic and model.launch and model.launch.version == last.launch.version):
+            model.crashes = 0
+            return
+        cause = await self._lifecycle.cause(model) or "it crashed"
+        is_stable = last.loaded_at and time.monotonic() - last.loaded_at > _STABLE_SECONDS
+        model.crashes = 1 if is_stable else model.crashes + 1
+        if not last.loaded_at and (is_permanent(cause) or model.crashes >= _MAX_CRASHED_LOADS):
+            raise Invalid(cause)
+        if model.crashes > 1:
+            wait = min(2 ** min(model.crashes - 2, 10), _MAX_BACKOFF_SECONDS)
+            log.warning("%s: crash %d in a row; starting it again in %d s", model.name, model.crashes, wait)
+            await asyncio.sleep(wait)

@@ -1,0 +1,57 @@
+"""Kills a server that neither answers nor works, so that it is started again."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+
+from llamad.daemon.state import Model, Run, State
+from llamad.daemon.tasks import in_thread, spawn
+from llamad.engine.server import NoAnswer, Overdue, Server
+from llamad.hardware import host, nvidia
+
+log = logging.getLogger(__name__)
+
+_ROUND_SECONDS = 10
+_PROBE_SECONDS = 5
+_STALLED_PROBES = 4  # in a row
+
+
+async def watch_for_hangs(state: State) -> None:
+    watching: dict[str, asyncio.Task[None]] = {}
+    while True:
+        await asyncio.sleep(_ROUND_SECONDS)
+        watching = {name: task for name, task in watching.items() if not task.done()}
+        for name, model in state.models.items():
+            if (run := model.current) and run.loaded_at and model.unit.pid and name not in watching:
+                watching[name] = spawn(_check(state, model, run, model.unit.pid))
+
+
+async def _check(state: State, model: Model, run: Run, pid: int) -> None:
+    server = Server(run.launch.endpoint, run.launch.api_key, timeout=_PROBE_SECONDS)
+    for _ in range(_STALLED_PROBES):
+        if not await in_thread(is_stalled, server, pid) or model.current is not run or model.unit.pid != pid:
+            return
+    log.error("%s: no answer and no work for %d s; killing it", model.name, _STALLED_PROBES * _PROBE_SECONDS)
+    run.hung = True
+    state.save_run(model)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def is_stalled(server: Server, pid: int) -> bool:
+    """A probe is overdue, and all that time the process did nothing. A long prefill is overdue too, but works."""
+    began, before = time.monotonic(), host.activity(pid)
+    try:
+        server.health()
+        # /health needs only an HTTP thread. Ask the main loop too when a client may be waiting for it.
+        if before.clients and not server.asleep():
+            server.requests()
+    except Overdue:
+        after = host.activity(pid)
+        return after.stopped or not (after.worked_since(before, time.monotonic() - began) or nvidia.works_for(pid))
+    except NoAnswer:
+        pass
+    return False

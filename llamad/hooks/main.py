@@ -1,0 +1,35 @@
+"""/usr/lib/llamad/hook STEP NAME"""
+
+import os
+import signal
+import sys
+
+from llamad.hooks.common import announce, ask, stop_mark
+
+
+def refuse(name: str) -> int:
+    alone = "Failed: llamad is not running, and left no settings that can start; see `systemctl status llamad`"
+    announce(ask("Ended", 1, name=name, on_purpose=False).get("line") or alone, bad=True)
+    return 1
+
+
+def ended(name: str) -> int:
+    if "EXIT_STATUS" not in os.environ:  # it never ran
+        return 0
+    on_purpose = os.path.exists(stop_mark()) or os.environ["SERVICE_RESULT"] == "success"
+    alone = f"Ended with {os.environ['EXIT_CODE']} {os.environ['EXIT_STATUS']}; see `journalctl -u llamad@{name}`"
+    line = ask("Ended", 0 if on_purpose else 1, name=name, on_purpose=on_purpose).get("line")
+    announce("Stopped" if on_purpose else line or alone, bad=not on_purpose)
+    return 0
+
+
+def main() -> None:
+    step, name = sys.argv[1:]
+    # A stop in the middle of a start ends the hook too, and that is no failure of the unit.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    steps = {"refuse": refuse, "ended": ended}
+    if step not in steps:
+        from llamad.hooks import server
+
+        steps = {"ready": server.ready, "drain": server.drain}
+    os._exit(steps[step](name))  # systemd is waiting, and there is nothing to clean up
