@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from llamad.compiler import gpu, listener, options
 from llamad.compiler.access import READ, SEARCH, WRITE, Account, Missing, group_ids, other_writer
 from llamad.compiler.files import Files, mount_points
-from llamad.compiler.probes import Probes, Target
+from llamad.compiler.probes import Inconclusive, Probes, Target
 from llamad.compiler.secrets import plain_env, take_secrets
 from llamad.config.model import ModelConfig, stray_problem
 from llamad.config.source import Entry
@@ -37,6 +37,7 @@ class Compiled:
     problems: list[Problem]
     missing: list[str] = field(default_factory=list)  # paths that a mount might bring
     inputs: dict[str, Stamp | None] = field(default_factory=dict)  # every path that was looked at
+    inconclusive: bool = False
 
 
 def compile_model(config: ModelConfig, layout: Layout, probes: Probes) -> Compiled:
@@ -47,7 +48,7 @@ def compile_model(config: ModelConfig, layout: Layout, probes: Probes) -> Compil
         launch = compilation.run()
     problems = list(dict.fromkeys(compilation.problems))
     problems.sort(key=lambda problem: (problem.file != config.source.path, problem.line or 0))
-    return Compiled(launch, problems, compilation.files.missing, compilation.files.inputs)
+    return Compiled(launch, problems, compilation.files.missing, compilation.files.inputs, compilation.inconclusive)
 
 
 class _Compilation:
@@ -56,7 +57,7 @@ class _Compilation:
         self.problems = list(config.problems)
         self.env = plain_env(config)
         self.service = [(name, value) for name, entry in config.service.items() for value in entry.value]
-        self.draft_is_head = False
+        self.draft_is_head = self.inconclusive = False
         account = Account() if layout.systemd else Account.of(os.geteuid())
         self.user: Account | None = None
         with self.blaming(config.entry("user")):
@@ -72,6 +73,7 @@ class _Compilation:
             yield
         except Invalid as fault:
             self.problems.append(entry.blame(fault))
+            self.inconclusive |= isinstance(fault, Inconclusive)
         except OSError as error:  # a file went away between two looks at it
             self.problems.append(entry.problem(f"cannot read {error.filename}: {error.strerror}", "try again"))
 

@@ -33,6 +33,10 @@ _WITH_NO_INI = 'XDG_CONFIG_HOME=/nonexistent exec "$@"'
 Enter = Callable[[Sandbox, list[str]], tuple[list[str], dict[str, Any]]]
 
 
+class Inconclusive(Invalid):
+    """A probe failed and blamed no argument. The cause may pass: a full disk, a bus that is restarting."""
+
+
 @dataclass(frozen=True)
 class Target:
     command: list[str]
@@ -66,7 +70,7 @@ class Probes:
         if answer not in self._builds:
             build = Build(parse_help(answer.out), reads_ini="using config file" in answer.err)
             if answer.status and "port" not in build:
-                raise Invalid(f"{target.command[0]} does not run: {answer.reason()}")
+                raise Inconclusive(f"{target.command[0]} does not run: {answer.reason()}")
             if not all(key in build for key in ("model", "host", "port")):
                 fix = "set `binary` to llama.cpp's llama-server"
                 raise Invalid(f"{target.command[0]} is no llama-server: its --help lacks --model or --port", fix)
@@ -88,7 +92,7 @@ class Probes:
             named = re.search(r'(?:handling argument "|(?:invalid|unknown) argument: )(-[\w.-]+)"?:? ?(.*)', answer.err)
             suspects = [item for item in arguments if named and item.words[0] == named[1]]
             if not (named and suspects):
-                raise Invalid(f"llama-server refuses these options: {answer.reason()}")
+                raise Inconclusive(f"a dry run of llama-server failed: {answer.reason()}")
             problems.append(_refusal(suspects[0], build, named[2]))
             arguments = [item for item in arguments if item not in suspects]
         return problems

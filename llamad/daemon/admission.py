@@ -39,13 +39,17 @@ class Admission:
             await self._refresh(model)
         if model.alive:
             return None
-        try:
-            await self._back_off(model)
-            await self._check(model)
-            model.refusal = None
-        except Invalid as refusal:
-            model.refusal = str(refusal)
-        await self._generator.set_refusal(model)
+        while True:
+            judged = model.launch
+            try:
+                await self._back_off(model)
+                await self._check(model)
+                model.refusal = None
+            except Invalid as refusal:
+                model.refusal = str(refusal)
+            await self._generator.set_refusal(model)
+            if model.launch == judged:  # else an edit or a rollback came in between
+                break
         self._lifecycle.begin_run(model)
         return None if model.refusal else model.launch
 

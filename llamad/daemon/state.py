@@ -43,6 +43,7 @@ class Model:
     kept: Launch | None = None  # while the file cannot be used: the last good settings, compiled afresh
     compiling: asyncio.Task[None] | None = None
     stuck: bool = False
+    doubts: int = 0  # rounds for which its probe has been inconclusive
     problems: list[Problem] = field(default_factory=list)
     # What is generated.
     launch: Launch | None = None

@@ -188,7 +188,9 @@ class Sync:
     async def _follow(self, model: Model) -> None:
         inputs = model.compiled.inputs if model.compiled else {}
         changed = await in_thread(lambda: any(stamp_if_any(path) != then for path, then in inputs.items()))
-        if model.config and (changed or self._generator.could_not_write(model)):
+        model.doubts = model.doubts + 1 if model.compiled and model.compiled.inconclusive else 0
+        retry = model.doubts.bit_count() == 1  # after 1, 2, 4, 8… rounds: each try runs the binary
+        if model.config and (changed or retry or self._generator.could_not_write(model)):
             model.config = replace(model.config)
             await self._finish([self._recompile(model)])
 

@@ -60,6 +60,9 @@ class SystemdRunner:
         if not path.startswith(_PREFIX):
             return
         known = self._properties.setdefault(path, {})
+        if values.get("ActiveState") in ("inactive", "failed") and values["Job"][0] and "InvocationID" in known:
+            # A start announces its new id once before the state follows.
+            values = values | {"InvocationID": known["InvocationID"]}
         known.update((name, values[name]) for name in _UNIT + _SERVICE if name in values)
         # Each change comes as two signals, the service's and then the unit's.
         if "ActiveState" not in values or len(known) < len(_UNIT + _SERVICE):
