@@ -1,13 +1,11 @@
 """The methods of the socket that only the units' hooks can reach."""
 
 import asyncio
-import contextlib
 from typing import Any
 
 from llamad.control.client import HOOKS
 from llamad.daemon.admission import Admission
 from llamad.daemon.lifecycle import Lifecycle
-from llamad.daemon.runner import RunnerError
 from llamad.daemon.systemd_runner import SystemdRunner
 from llamad.daemon.tasks import spawn
 from llamad.daemon.varlink import Peer, Service, standard_error
@@ -22,16 +20,13 @@ class HookApi:
 
     async def _authorize(self, peer: Peer, name: str) -> None:
         """A hook shares its model's sandbox and user, so only systemd's own record tells them apart."""
-        with contextlib.suppress(RunnerError):
-            if name.isascii() and await self._runner.hook_pid(name) == peer.pid:
-                return
-        raise standard_error("PermissionDenied")
+        if not await self._runner.is_hook(name, peer.pid):
+            raise standard_error("PermissionDenied")
 
     async def admit(self, peer: Peer, name: str) -> dict[str, Any]:
         if peer.uid:
             raise standard_error("PermissionDenied")
-        with contextlib.suppress(RunnerError):
-            await self._runner.hook_pid(name)  # catches up with the unit's state
+        await self._runner.catch_up(name)
         await asyncio.shield(spawn(self._admission.admit(name)))
         return {}
 

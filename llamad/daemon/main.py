@@ -25,7 +25,7 @@ from llamad.daemon.state import State
 from llamad.daemon.sync import Sync
 from llamad.daemon.systemd_runner import SystemdRunner
 from llamad.daemon.tasks import spawn
-from llamad.daemon.watch import watch_folder
+from llamad.daemon.watch import Watcher
 from llamad.layout import Layout
 from llamad.problems import Invalid
 from llamad.systemd import transient
@@ -47,7 +47,6 @@ def run(layout: Layout, start: list[str]) -> None:
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("llamad").setLevel(logging.INFO)
-    signal.signal(signal.SIGIO, lambda *_: None)  # see scan.py: a lease may be broken while we hold it
     os.umask(0o022)  # models must be able to read their config.ini
     try:
         layout.runtime.mkdir(parents=True, exist_ok=True)
@@ -75,6 +74,8 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         loop.add_signal_handler(number, stopping.set)
     loop.add_signal_handler(signal.SIGHUP, lambda: spawn(sync.rescan(afresh=True)))
 
+    watcher = Watcher(layout.config, lambda paths: spawn(sync.rescan(paths)), stopping)
+
     generator.adopt()
     await runner.open(lifecycle.unit_changed, [name for name, model in state.models.items() if model.run])
     servers = []
@@ -84,7 +85,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         )
     else:
         runner.steps = Steps(admission.admit, lifecycle.loaded, lifecycle.ended)
-    spawn(watch_folder(layout.config, lambda paths: spawn(sync.rescan(paths)), stopping))
+    spawn(watcher.run())
     await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
     control = ControlApi(state, sync, generator, lifecycle, runner, Report(state)).service()
     servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))
@@ -102,6 +103,8 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         log.info("stopping once the models are idle; press Ctrl-C again to stop at once")
         loop.add_signal_handler(signal.SIGINT, os._exit, 130)
     await runner.close()
+    loop.remove_signal_handler(signal.SIGIO)
+    signal.signal(signal.SIGIO, signal.SIG_IGN)  # a save during the exit is no reason to die of it
     for server in servers:
         server.close()
     layout.socket.unlink(missing_ok=True)

@@ -10,11 +10,12 @@ from typing import Any
 
 from llamad.daemon.programs import lines_of
 from llamad.daemon.runner import Phase, RunnerError, Unit, Verb
+from llamad.daemon.tasks import spawn
 from llamad.layout import unit_name
 from llamad.systemd.bus import ROOT, Bus, BusError
 
 _UNIT = ("ActiveState", "SubState", "InvocationID", "Job")
-_SERVICE = ("MainPID", "NRestarts", "Result", "StatusText", "ExecMainCode", "ExecMainStatus")
+_SERVICE = ("MainPID", "NRestarts", "Result", "StatusText", "ExecMainCode", "ExecMainStatus", "ControlPID")
 _PREFIX = f"{ROOT}/unit/llamad_40"
 _PHASES = {
     "activating": Phase.STARTING,
@@ -35,7 +36,9 @@ def _model_name(path: str) -> str:
 
 class SystemdRunner:
     def __init__(self) -> None:
-        self._bus = Bus(self._read_all, self._changed)
+        self._bus = Bus(self._read_all, self._changed, self._job_ended)
+        self._followed: dict[str, asyncio.Task[None]] = {}
+        self._hooks: dict[str, int] = {}
         self._properties: dict[str, dict[str, Any]] = {}
         self._read = asyncio.Event()
 
@@ -51,10 +54,29 @@ class SystemdRunner:
 
     async def _read_all(self) -> None:
         (units,) = await self._bus.call("ListUnitsByPatterns", "asas", [], [unit_name("*")])
+        self._followed = {}  # a new connection has no rules
         for path in {*(unit[6] for unit in units), *self._properties}:
+            await self._follow(path)
+        self._read.set()
+
+    async def _follow(self, path: str) -> None:
+        async def begin() -> None:
+            await self._bus.follow(path)
             found = await self._bus.properties(path, "Service", _SERVICE)
             self._changed(path, found | await self._bus.properties(path, "Unit", _UNIT))
-        self._read.set()
+
+        if path not in self._followed:
+            self._followed[path] = asyncio.ensure_future(begin())
+        try:
+            await asyncio.shield(self._followed[path])
+        except BusError:
+            self._followed.pop(path, None)
+            raise
+
+    def _job_ended(self, unit: str) -> None:
+        """Covers a start that got past admission, as when the daemon was restarting."""
+        if (match := re.fullmatch(r"llamad@(.+)\.service", unit)) and _object_path(match[1]) not in self._followed:
+            spawn(self.catch_up(match[1]))
 
     def _changed(self, path: str, values: dict[str, Any]) -> None:
         if not path.startswith(_PREFIX):
@@ -79,14 +101,21 @@ class SystemdRunner:
             known["StatusText"],
             between_runs or known["Job"][0] != 0,
         )
+        self._hooks[path] = known["ControlPID"]
         self._on_change(_model_name(path), unit)
 
-    async def hook_pid(self, name: str) -> int:
-        """The hook that systemd is running for the unit. Once it has answered, its earlier signals have been read."""
-        try:
-            return int((await self._bus.properties(_object_path(name), "Service", ("ControlPID",)))["ControlPID"])
-        except BusError as error:
-            raise RunnerError(str(error)) from error
+    async def catch_up(self, name: str) -> None:
+        """Once systemd has answered a question, the signals that it sent before have been read."""
+        path = _object_path(name)
+        with contextlib.suppress(BusError):
+            await (self._bus.properties(path, "Unit", ("SubState",)) if path in self._followed else self._follow(path))
+
+    async def is_hook(self, name: str, pid: int) -> bool:
+        """Whether this is the process that systemd runs as the unit's hook."""
+        path = _object_path(name)
+        if self._hooks.get(path) != pid and path in self._properties:
+            await self.catch_up(name)
+        return self._hooks.get(path) == pid
 
     async def reload(self) -> None:
         try:

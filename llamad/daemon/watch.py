@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import fcntl
 import logging
 import os
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import watchfiles
@@ -13,8 +15,11 @@ from llamad.daemon.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
-# A save is taken as finished once the folder has been quiet for this long.
-_QUIET_MS = 15
+# watchfiles wakes this often even when nothing happens, so it is slow to cost nothing. A signal covers the usual save.
+_STEP_MS = 200
+# A save, or a batch of them, is taken as finished once the folder has been quiet for this long.
+_QUIET_SECONDS = 0.012
+_EVENTS = fcntl.DN_MODIFY | fcntl.DN_CREATE | fcntl.DN_DELETE | fcntl.DN_RENAME | fcntl.DN_MULTISHOT
 
 
 def _targets(folder: Path) -> set[tuple[str, int]]:
@@ -26,36 +31,57 @@ def _targets(folder: Path) -> set[tuple[str, int]]:
     return {(path, os.stat(path).st_ino) for path in paths if os.path.isdir(path)}
 
 
-async def watch_folder(folder: Path, on_change: Callable[[set[str]], object], stopping: asyncio.Event) -> None:
-    while not stopping.is_set():
-        try:
-            await _watch(folder, on_change, stopping)
-        except OSError as error:
-            log.warning("cannot watch %s (%s); looking every few seconds instead", folder, error)
-            await asyncio.sleep(5)
-        if not stopping.is_set():
-            on_change(set())
+class Watcher:
+    def __init__(self, folder: Path, on_change: Callable[[set[str]], object], stopping: asyncio.Event) -> None:
+        self._folder, self._on_change, self._stopping = folder, on_change, stopping
+        self._quiet: asyncio.TimerHandle | None = None
+        # Also sent when a lease of scan.py is broken, and with no handler it ends the process.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGIO, self._signalled)
 
+    def _signalled(self) -> None:
+        if self._quiet:
+            self._quiet.cancel()
+        self._quiet = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._on_change, set())
 
-async def _watch(folder: Path, on_change: Callable[[set[str]], object], stopping: asyncio.Event) -> None:
-    """Returns when there are other folders to watch."""
-    targets = await in_thread(_targets, folder)
-    watched = {path for path, _ in targets}
-    changes = watchfiles.awatch(
-        *watched,
-        folder.parent,
-        watch_filter=lambda _, path: path == str(folder) or os.path.dirname(path) in watched,
-        step=_QUIET_MS,
-        stop_event=stopping,
-        recursive=False,
-        rust_timeout=2000,
-        yield_on_timeout=True,
-    )
-    is_first = True
-    async with contextlib.aclosing(changes):
-        async for batch in changes:
-            if batch or is_first:  # the first also covers what changed before the watch was in place
-                on_change({path for _, path in batch})
-            is_first = False
-            if await in_thread(_targets, folder) != targets:
-                return
+    @contextlib.contextmanager
+    def _signals(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                handle = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, handle)
+                fcntl.fcntl(handle, fcntl.F_NOTIFY, _EVENTS)
+            yield
+
+    async def run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                with self._signals():
+                    await self._watch()
+            except OSError as error:
+                log.warning("cannot watch %s (%s); looking every few seconds instead", self._folder, error)
+                await asyncio.sleep(5)
+            if not self._stopping.is_set():
+                self._on_change(set())
+
+    async def _watch(self) -> None:
+        """Returns when there are other folders to watch."""
+        targets = await in_thread(_targets, self._folder)
+        watched = {path for path, _ in targets}
+        changes = watchfiles.awatch(
+            *watched,
+            self._folder.parent,
+            watch_filter=lambda _, path: path == str(self._folder) or os.path.dirname(path) in watched,
+            step=_STEP_MS,
+            stop_event=self._stopping,
+            recursive=False,
+            rust_timeout=5000,
+            yield_on_timeout=True,
+        )
+        is_first = True
+        async with contextlib.aclosing(changes):
+            async for batch in changes:
+                if batch or is_first:  # the first also covers what changed before the watch was in place
+                    self._on_change({path for _, path in batch})
+                is_first = False
+                if await in_thread(_targets, self._folder) != targets:
+                    return

@@ -71,6 +71,7 @@ def find_libraries(program: str, library_path: str) -> Libraries:
     nearby = [home, *(os.path.join(os.path.dirname(home), name) for name in ("lib", "lib64"))]
     nearby = [folder for folder in nearby if folder not in _SYSTEM_FOLDERS]
     given = [folder for folder in library_path.split(":") if folder.startswith("/")]
+    listed: set[tuple[str, str]] = set()
     queue: list[tuple[str, list[str]]] = [(program, [])]
 
     def add(path: str, asker: str, search: list[str]) -> None:
@@ -96,7 +97,8 @@ def find_libraries(program: str, library_path: str) -> Libraries:
                     add(candidate, path, search)
                     break
         family = "libggml" if path == program else next(filter(os.path.basename(path).startswith, _FAMILIES), None)
-        if family and origin not in _SYSTEM_FOLDERS:
+        if family and origin not in _SYSTEM_FOLDERS and (origin, family) not in listed:
+            listed.add((origin, family))
             for name in _listing(origin):
                 if name.startswith(family) and ".so" in name:
                     add(os.path.join(origin, name), path, search)
@@ -145,7 +147,7 @@ def _cached_elf(path: str, _stamp: Stamp) -> _Elf | None:
                 elif isinstance(segment, DynamicSegment):
                     for tag in map(vars, segment.iter_tags()):
                         needed += [tag["needed"]] if "needed" in tag else []
-                        folders += (tag.get("runpath") or tag.get("rpath") or "").split(":")
+                        folders += filter(None, (tag.get("runpath") or tag.get("rpath") or "").split(":"))
     except ELFError:
         return None
     return _Elf(needed, folders, interpreter)

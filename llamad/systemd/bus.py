@@ -27,9 +27,11 @@ class Bus:
         self,
         on_connect: Callable[[], Awaitable[None]],
         on_properties: Callable[[str, dict[str, Any]], None],
+        on_job_end: Callable[[str], None],
     ) -> None:
         self._on_connect = on_connect
         self._on_properties = on_properties
+        self._on_job_end = on_job_end
         self._connection: Any = None
         self._up = asyncio.Event()
         # Replies by serial number, and the ends of jobs by their path.
@@ -63,10 +65,19 @@ class Bus:
             future.set_exception(BusError("the connection to systemd was lost"))
 
     async def _subscribe(self) -> None:
-        for member in ("JobRemoved", "PropertiesChanged"):
-            await self._send(message_bus.AddMatch(MatchRule(type="signal", sender=NAME, member=member)))
+        await self._match("JobRemoved")
         await self.call("Subscribe")
         await self._on_connect()
+
+    async def _match(self, member: str, path: str | None = None) -> None:
+        await self._send(message_bus.AddMatch(MatchRule(type="signal", sender=NAME, member=member, path=path)))
+
+    async def follow(self, path: str) -> None:
+        """Hear of one unit's changes. Those of all units would take longer to parse than a start should wait."""
+        try:
+            await self._match("PropertiesChanged", path)
+        except BusError:  # the bus allows only so many rules
+            await self._match("PropertiesChanged")
 
     async def _receive(self) -> None:
         while True:
@@ -74,13 +85,14 @@ class Bus:
             fields, body = message.header.fields, message.body
             if serial := fields.get(HeaderFields.reply_serial):
                 # Noted here, not by the caller: the job may end in the very next message.
-                if (job := self._job_calls.pop(serial, None)) and body:
+                if (job := self._job_calls.pop(serial, None)) and message.header.message_type != MessageType.error:
                     self._waiting.setdefault(body[0], []).append(job)
                 self._resolve(serial, message)
             elif HeaderFields.destination in fields:
                 continue  # systemd broadcasts; any user can send a signal straight to us
             elif fields.get(HeaderFields.member) == "JobRemoved":
                 self._resolve(body[1], body[3])
+                self._on_job_end(body[2])
             elif fields.get(HeaderFields.member) == "PropertiesChanged":
                 self._on_properties(fields[HeaderFields.path], _plain(body[1]))
 
@@ -104,7 +116,6 @@ class Bus:
         except OSError as error:
             raise BusError("systemd does not answer on D-Bus; check `systemctl status dbus`") from error
         if answer.header.message_type == MessageType.error:
-            self._waiting.pop(answer.body[0] if answer.body else "", None)
             raise BusError(answer.body[0] if answer.body else answer.header.fields[HeaderFields.error_name])
         return answer.body
 

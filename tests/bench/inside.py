@@ -57,21 +57,37 @@ def start_against_bare():
         servers.append(subprocess.Popen(["llama-server", *options], stderr=subprocess.DEVNULL))
         until(lambda: healthy(8999) or time.sleep(0.002))
 
+    def without_hooks():
+        run("systemctl", "start", "floor@m0")
+        until(lambda: healthy(9000) or time.sleep(0.002))
+
     save(0, 512)
     run("systemctl", "reload", "llamad")
-    servers, alone, as_unit = [], [], []
-    for _ in range(2 * ROUNDS):  # in turns, so that both see the same noise
+    lines = run("systemctl", "cat", "llamad@m0").splitlines(keepends=True)
+    ours = ("ExecStartPost=", "ExecStop", "Wants=", "After=")
+    Path("/run/systemd/system/floor@.service").write_text("".join(line for line in lines if not line.startswith(ours)))
+    run("systemctl", "daemon-reload")
+    servers, alone, sandboxed, as_unit = [], [], [], []
+    for _ in range(2 * ROUNDS):  # in turns, so that all see the same noise
         alone.append(timed(bare))
         servers[-1].terminate()
         servers[-1].wait()
         time.sleep(0.1)
+        sandboxed.append(timed(without_hooks))
+        run("systemctl", "stop", "floor@m0")
+        time.sleep(0.1)
         as_unit.append(timed(run, "systemctl", "start", "llamad@m0"))
         run("systemctl", "stop", "llamad@m0")
         time.sleep(0.1)
-    floor, unit = statistics.median(alone), statistics.median(as_unit)
+    floor = statistics.median(alone)
     print("| Until the model answers | Median |\n|---|---|")
     row("Bare llama-server", f"{floor:.0f} ms")
-    row("`systemctl start`", f"{unit:.0f} ms ({unit - floor:+.0f} ms, {unit / floor:.2f}x)")
+    for what, times in [
+        ("The same unit and sandbox, with nothing of llamad", sandboxed),
+        ("`systemctl start`", as_unit),
+    ]:
+        unit = statistics.median(times)
+        row(what, f"{unit:.0f} ms ({unit - floor:+.0f} ms, {unit / floor:.2f}x)")
 
 
 def save_to_applied(count):
