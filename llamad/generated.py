@@ -58,9 +58,9 @@ def write(files: dict[Path, tuple[str, int]]) -> None:
 
 
 class Rejection(NamedTuple):
-    """A version that did not come up, and is not tried again."""
+    """Versions that did not come up, and are not tried again."""
 
-    version: str
+    versions: list[str]
     cause: str
 
 
@@ -111,7 +111,8 @@ class Store:
 
     def rejection(self, name: str) -> Rejection | None:
         try:
-            return Rejection(*map(str, json.loads((self._layout.model_state(name) / _REJECTION).read_bytes())))
+            versions, cause = json.loads((self._layout.model_state(name) / _REJECTION).read_bytes())
+            return Rejection(list(versions), str(cause))
         except (OSError, ValueError, TypeError):
             return None
 

@@ -1,5 +1,6 @@
 """Where llamad keeps things, under systemd and under `llamad run`."""
 
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,7 +48,8 @@ class Layout:
 
     @property
     def last_good_host_file(self) -> Path:
-        return self.state / ".llamad.toml"
+        """`llamad run` has one state folder, whichever config folder it is given."""
+        return self.state / ".defaults" / f"{zlib.crc32(bytes(self.config)):08x}.toml"
 
     def model_state(self, name: str) -> Path:
         return self.state / name

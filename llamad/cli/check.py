@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     groups: dict[Layout, list[Path]] = {} if arguments.files else {layout: []}
     for word in arguments.files:
         path = _path(word, layout.config)
-        if path.is_dir():
+        if os.path.isdir(path):
             groups[find_layout(path)] = []
         elif _is_draft(path, layout):
             groups.setdefault(layout, []).append(path)
@@ -42,8 +42,8 @@ def _path(word: str, config: Path) -> Path:
 
 def _is_draft(path: Path, layout: Layout) -> bool:
     """A file elsewhere is checked as if it were saved into the config folder, unless it has defaults beside it."""
-    has_own_defaults = path.name != HOST_FILE and (path.parent / HOST_FILE).exists()
-    return path.parent != layout.config and layout.config.is_dir() and not has_own_defaults
+    has_own_defaults = path.name != HOST_FILE and os.path.exists(path.parent / HOST_FILE)
+    return path.parent != layout.config and os.path.isdir(layout.config) and not has_own_defaults
 
 
 def _check(layout: Layout, files: list[Path]) -> int:

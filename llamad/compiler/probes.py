@@ -144,7 +144,7 @@ def _refusal(argument: Argument, build: Build, reason: str) -> Problem:
     listed = re.search(r"allowed values: (.*?) \(", option.description) or re.search(r"[\[{](.*)[\]}]", option.hint)
     choices = re.split(r"[,|] ?", listed[1]) if listed else []
     if choices:
-        fix = f"{did_you_mean(value, choices)} It takes {', '.join(choices)}".strip()
+        fix = f"{did_you_mean(value, choices, cutoff=0.6)} It takes {', '.join(choices)}".strip()
     else:
         fix = f"its --help says: {argument.words[0]} {option.hint}: {option.description.split(' (env:')[0][:240]}"
     message = f"llama-server refuses {shown(value)} for `{argument.entry.key}`" + (f": {reason}" if reason else "")

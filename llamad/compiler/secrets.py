@@ -74,5 +74,9 @@ def _read(entry: Entry, files: Files, problems: list[Problem]) -> str | None:
 
 def _warn_if_public(path: Path, entry: Entry, problems: list[Problem]) -> None:
     path = path.resolve()
-    if os.stat(path).st_mode & 0o004 and all(os.stat(folder).st_mode & 0o001 for folder in path.parents):
+    if (
+        path.exists()
+        and os.stat(path).st_mode & 0o004
+        and all(os.stat(folder).st_mode & 0o001 for folder in path.parents)
+    ):
         problems.append(entry.problem(f"every user can read the key in {path}", f"run chmod 600 {path}", fatal=False))

@@ -70,7 +70,18 @@ class Admission:
             raise Invalid(f"there is no {path}", did_you_mean(model.name, known) or 'create it, with model = "FILE"')
         if not model.launch or model.stuck:
             raise Invalid(summary(model.problems) or model.problem() or "its file is still being written")
+        while self._port_is_being_left(model):
+            await self._state.next_change().wait()
         await preflight.check(model.launch, sandboxed=self._state.layout.systemd)
+
+    def _port_is_being_left(self, model: Model) -> bool:
+        """By another model, which is draining."""
+        port = model.launch.endpoint.port if model.launch else None
+        return bool(port) and any(
+            other.current.launch.endpoint.port == port and (other.restart_pending or other.unit.phase is Phase.STOPPING)
+            for other in self._state.models.values()
+            if other is not model and other.current
+        )
 
     async def _back_off(self, model: Model) -> None:
         last = model.run

@@ -131,16 +131,22 @@ class ForegroundRunner:
             return
         self._children[name] = child
         self._update(name, pid=child.process.pid)
-        if await in_thread(life.wait_until_loaded, child.server, child.process.pid) and not child.stopping:
+        loaded = stalled = False
+        try:
+            loaded = await in_thread(life.wait_until_loaded, child.server, child.process.pid)
+        except TimeoutError:
+            stalled = True
+            child.process.kill()
+        if loaded and not child.stopping:
             await self.steps.loaded(name)
             self._update(name, phase=Phase.STOPPING if child.stopping else Phase.RUNNING)
             self._ready[name].set_result(True)
         status = await child.process.wait()
         deliberate = child.stopping or status == 0
-        result = "success" if deliberate else "signal" if status < 0 else "exit-code"
+        result = "success" if deliberate else "timeout" if stalled else "signal" if status < 0 else "exit-code"
         self._update(name, phase=Phase.STOPPING, pid=0, status=status, result=result)
         await self.steps.ended(name, deliberate)
-        queued = self._units[name].queued or result == "signal"
+        queued = self._units[name].queued or (result == "signal" and not child.stopping)
         self._update(name, phase=Phase.STOPPED if deliberate else Phase.FAILED, queued=queued)
 
     def _after_run(self, name: str) -> None:
@@ -150,7 +156,7 @@ class ForegroundRunner:
             self._ready[name].set_result(False)
         if run.cancelled():  # stopped before it had a process
             self._update(name, phase=Phase.STOPPED)
-        elif child and unit.result == "signal":
+        elif child and unit.result == "signal" and not child.stopping:
             self._begin(name, unit.restarts + 1)  # as Restart=on-abnormal does
 
     def _log_file(self, name: str) -> Path:

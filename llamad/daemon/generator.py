@@ -55,12 +55,15 @@ class Generator:
             chosen = {model: self._choose(model, clashes.get(model.name, [])) for model in batch}
             await self._install({model: launch for model, launch in chosen.items() if launch})
 
-    def _usable(self, model: Model) -> Launch | None:
-        launch = model.compiled.launch if model.compiled else None
-        return None if launch and model.rejection and model.rejection.version == launch.version else launch
+    def _usable(self, model: Model, launch: Launch | None) -> Launch | None:
+        return None if launch and model.rejection and launch.version in model.rejection.versions else launch
 
     def _clashes(self, batch: list[Model]) -> dict[str, list[Problem]]:
-        launches = {model: launch for model in batch if (launch := self._usable(model))}
+        launches = {
+            model: launch
+            for model in batch
+            if model.compiled and (launch := self._usable(model, model.compiled.launch))
+        }
         if all(model.launch and model.launch.claim == launch.claim for model, launch in launches.items()):
             return {}
         held = [model.launch for model in self._state.models.values() if model.launch and model.config]
@@ -70,10 +73,15 @@ class Generator:
         """The file's own launch, else the last good settings as today's build takes them."""
         assert model.compiled
         self._report(model, clashes + model.compiled.problems)
-        if (launch := self._usable(model)) and not clashes:
-            self.set_rejection(model, None)
-            return launch
-        return model.kept if model.kept and model.launch and model.kept.texts == model.launch.texts else model.launch
+        model.deferred = None
+        if clashes or not (launch := self._usable(model, model.compiled.launch)):
+            kept = self._usable(model, model.kept)
+            return kept if kept and model.launch and kept.texts == model.launch.texts else model.launch
+        self.set_rejection(model, None)
+        if (run := model.current) and run.loaded_at and launch.disturbs(run.launch):
+            model.deferred = launch
+            return None
+        return launch
 
     def _report(self, model: Model, problems: list[Problem]) -> None:
         if summary(problems) not in (None, summary(model.problems)):
@@ -123,7 +131,8 @@ class Generator:
     async def roll_back(self, model: Model, failed: Launch, previous: Launch, cause: str) -> None:
         async with self._turn:
             if model.launch and model.launch.version == failed.version:  # not edited again meanwhile
-                self.set_rejection(model, Rejection(failed.version, cause))
+                earlier = model.rejection.versions if model.rejection else []
+                self.set_rejection(model, Rejection([*earlier, failed.version], cause))
                 await self._install({model: previous})
 
     async def set_refusal(self, model: Model) -> None:
@@ -143,7 +152,8 @@ class Generator:
         async with self._turn:
             self._store.remove(model.name)
             self._on_disk.discard(model.name)
-            model.launch = model.compiled = model.kept = model.rejection = model.failure = model.run = None
+            model.launch = model.deferred = model.kept = model.compiled = None
+            model.rejection = model.failure = model.run = None
             model.problems = []
             self._state.save_run(model)
             self.offer(model)  # another model may have been waiting for its port

@@ -69,7 +69,7 @@ class Lifecycle:
                     self._act(model, run, self._runner.start_again(model.name))
                 elif launch.digest != run.fallback.digest:
                     self._act(model, run, self._roll_back(model, run))
-        elif unit.phase in (Phase.STARTING, Phase.RUNNING) and launch.calls_for_restart(run.launch):
+        elif unit.phase in (Phase.STARTING, Phase.RUNNING) and model.restart_pending:
             log.info("%s: its settings changed; restarting it once it is idle", model.name)
             self._act(model, run, self._runner.restart_if_running(model.name))
         elif model.alive and launch.process == run.launch.process and launch != run.launch:

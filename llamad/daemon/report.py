@@ -90,7 +90,7 @@ class Report:
             name=model.name,
             state=_state_word(model, sampler),
             problem=model.problem(),
-            restart_pending=bool(run and model.launch and model.launch.calls_for_restart(run.launch)),
+            restart_pending=model.restart_pending,
             outdated=model.outdated(),
             url=launch.endpoint.url if launch else None,
             served_as=launch.served_as if launch else None,

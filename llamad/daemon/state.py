@@ -47,6 +47,7 @@ class Model:
     problems: list[Problem] = field(default_factory=list)
     # What is generated.
     launch: Launch | None = None
+    deferred: Launch | None = None  # to be generated once the running process has ended
     rejection: Rejection | None = None
     removing: asyncio.Task[None] | None = None
     # What runs.
@@ -72,6 +73,11 @@ class Model:
         """The run of the process that exists now."""
         return self.latest if self.alive else None
 
+    @property
+    def restart_pending(self) -> bool:
+        wanted = self.deferred or self.launch
+        return bool(self.current and wanted and wanted.calls_for_restart(self.current.launch))
+
     def problem(self) -> str | None:
         sentence = summary(self.problems)
         if self.stuck:
@@ -92,7 +98,7 @@ class Model:
         for path, then in run.stamps.items():
             if path in inputs and list(inputs[path] or ())[:3] != then:
                 return f"{path} has changed"
-        if self.launch and self.launch.process != run.launch.process and not self.launch.calls_for_restart(run.launch):
+        if self.launch and self.launch.process != run.launch.process and not self.restart_pending:
             return "an upgrade has changed its options"
         return None
 

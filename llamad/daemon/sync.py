@@ -182,7 +182,7 @@ class Sync:
             await asyncio.sleep(_FOLLOW_SECONDS)
             looking = {model: task for model, task in looking.items() if not task.done()}
             for model in self._state.models.values():
-                if model.config and (model.run or errors(model.problems)) and model not in looking:
+                if model.config and (model.run or model.deferred or errors(model.problems)) and model not in looking:
                     looking[model] = spawn(self._follow(model))
 
     async def _follow(self, model: Model) -> None:
@@ -190,7 +190,8 @@ class Sync:
         changed = await in_thread(lambda: any(stamp_if_any(path) != then for path, then in inputs.items()))
         model.doubts = model.doubts + 1 if model.compiled and model.compiled.inconclusive else 0
         retry = model.doubts.bit_count() == 1  # after 1, 2, 4, 8… rounds: each try runs the binary
-        if model.config and (changed or retry or self._generator.could_not_write(model)):
+        unwritten = self._generator.could_not_write(model) or (model.deferred and not model.current)
+        if model.config and (changed or retry or unwritten):
             model.config = replace(model.config)
             await self._finish([self._recompile(model)])
 
@@ -198,5 +199,7 @@ class Sync:
         await asyncio.sleep(_DELETE_GRACE_SECONDS)
         if self._layout.config.is_dir() and not os.path.lexists(self._layout.config / f"{model.name}.toml"):
             await self._generator.remove(model)
+            if self._generator.has_files(model.name):  # systemd could not be reached
+                self._rescan_in(_DELETE_GRACE_SECONDS)
         model.removing = None
         await self._apply()

@@ -57,8 +57,8 @@ class Watcher:
             try:
                 with self._signals():
                     await self._watch()
-            except OSError as error:
-                log.warning("cannot watch %s (%s); looking every few seconds instead", self._folder, error)
+            except Exception as error:  # watchfiles also gives up on a file name that is not UTF-8
+                log.warning("cannot watch %s (%r); looking every few seconds instead", self._folder, error)
                 await asyncio.sleep(5)
             if not self._stopping.is_set():
                 self._on_change(set())

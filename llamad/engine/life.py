@@ -11,6 +11,7 @@ from llamad.engine.server import Server
 
 # Polling faster keeps alive the requests whose clients have left.
 POLL_SECONDS = 1.5
+STALL_SECONDS = 300
 # On SIGTERM it may wait for ever for a client to close.
 _GRACE_SECONDS = 2.0
 
@@ -43,8 +44,8 @@ def progress(pid: int) -> tuple[str, ...]:
 
 
 def wait_until_loaded(server: Server, pid: int, on_progress: Callable[[], None] = lambda: None) -> bool:
-    """False when the process ends first."""
-    began = checked = time.monotonic()
+    """False when the process ends first. Raises TimeoutError when it has stalled."""
+    began = checked = progressed = time.monotonic()
     seen = progress(pid)
     with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
         while not server.healthy():
@@ -54,7 +55,10 @@ def wait_until_loaded(server: Server, pid: int, on_progress: Callable[[], None] 
             if time.monotonic() - checked > 1:
                 checked, before, seen = time.monotonic(), seen, progress(pid)
                 if seen != before:
+                    progressed = checked
                     on_progress()
+                elif checked - progressed > STALL_SECONDS:
+                    raise TimeoutError
         return not _ended(handle, 0)
     return False
 

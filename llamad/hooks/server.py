@@ -9,7 +9,8 @@ from llamad.engine import life
 from llamad.engine.server import Endpoint, Server
 from llamad.hooks.common import announce, ask, notify, stop_mark
 
-_STALL_USEC = 300_000_000
+# A little less than the hook's own patience, so that systemd is the one to end a stalled load.
+_STALL_USEC = (life.STALL_SECONDS - 5) * 1_000_000
 
 
 def _facts(name: str) -> dict[str, Any]:

@@ -71,6 +71,11 @@ class Launch:
         """An edit does. An upgrade of llamad or llama.cpp changes the process but not the settings, and waits."""
         return self.process != running.process and self.digest != running.digest
 
+    def disturbs(self, running: "Launch") -> bool:
+        """Whether its unit text could harm the old process: limits apply at once, and the drain hook runs under it."""
+        new, old = self.process.sandbox, running.process.sandbox
+        return (new.user, new.service) != (old.user, old.service)
+
     def to_json(self) -> str:
         return json.dumps(self, default=vars)
 

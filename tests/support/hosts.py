@@ -210,7 +210,7 @@ class Host:
             systemctl stop llamad
             systemctl reset-failed
             rm -rf /etc/systemd/system/llamad@* /etc/systemd/system/*.wants/llamad@* /var/lib/llamad/* /etc/llama.cpp
-            rm -rf /var/lib/llamad/.llamad.toml /run/systemd/system/llamad@*
+            rm -rf /var/lib/llamad/.defaults /run/systemd/system/llamad@*
             systemctl daemon-reload
             systemctl start llamad
             """

@@ -165,14 +165,15 @@ def test_a_fork_with_its_own_flag_behind_the_llama_command(forky):
 @pytest.mark.parametrize("build", BINARIES)
 def test_hf_downloads_into_the_models_own_cache(forky, build):
     use_build(forky, build)
+    port = int(build[1:])
     forky.write("/srv/hub.py", (CHECKOUT / "tests/support/hub.py").read_text())
     forky.sh(f"systemd-run --unit=hub python3 /srv/hub.py {MODEL} 8099")
     try:
         wait_for(lambda: forky.run("curl -s 127.0.0.1:8099").returncode == 0)
-        text = f'hf = "org/repo:Q8_0"\nport = 8080\n{SMALL}[env]\nMODEL_ENDPOINT = "http://127.0.0.1:8099/"\n'
+        text = f'hf = "org/repo:Q8_0"\nport = {port}\n{SMALL}[env]\nMODEL_ENDPOINT = "http://127.0.0.1:8099/"\n'
         forky.configure(build, text, None)
         forky.sh(f"systemctl start llamad@{build}")
-        assert "Paris" in forky.chat(8080)
-        assert forky.http(8080, "/props")["model_path"].startswith(f"/var/cache/llamad-models/{build}/")
+        assert "Paris" in forky.chat(port)
+        assert forky.http(port, "/props")["model_path"].startswith(f"/var/cache/llamad-models/{build}/")
     finally:
         forky.sh("systemctl stop hub")

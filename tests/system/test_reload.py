@@ -203,3 +203,27 @@ def test_an_error_clears_once_its_file_is_whole(forky):
     wait_for(lambda: "cut short" in ((forky.status("qwen") or {}).get("problem") or ""))
     forky.sh(f"cp {MODEL} /srv/coming.gguf")
     wait_for(lambda: forky.status("qwen")["problem"] is None)
+
+
+def test_a_directive_that_breaks_the_unit_cuts_no_stream(host):
+    host.serve("qwen", 8080)
+    stream = host.stream(8080, 200)
+    host.configure("qwen", f'port = 8080\n{SMALL}[service]\nWorkingDirectory = "/typo"\n')
+    assert stream.finish()["predicted_n"] == 200
+    wait_for(lambda: (model := host.status("qwen"))["state"] == "idle" and "rolled back" in (model["problem"] or ""))
+
+
+def test_two_running_models_trade_ports(forky):
+    forky.serve("one", 8081)
+    forky.serve("two", 8082)
+    stream = forky.stream(8082, 200)
+    forky.sh("sed -i 's/8081/80x2/; s/8082/8081/; s/80x2/8082/' /etc/llamad/*.toml")
+    assert stream.finish()["predicted_n"] == 200
+    wait_for(lambda: forky.context_size(8081) and forky.context_size(8082))
+    assert [forky.http(port, "/v1/models")["data"][0]["id"] for port in (8081, 8082)] == ["two", "one"]
+
+
+def test_a_file_name_that_is_not_utf8_does_not_end_the_watch(forky):
+    forky.serve("qwen", 8080)
+    forky.sh("touch /etc/llamad/$(printf 'caf\\351').txt; sleep 1; sed -i s/512/256/ /etc/llamad/qwen.toml")
+    wait_for(lambda: forky.context_size(8080) == 256)

@@ -93,6 +93,29 @@ def test_tls_prefix_and_key_do_not_blind_the_daemon(pit, port):
     assert f"https://127.0.0.1:{port}/llm/v1" in pit.llamad("start", "smol").stdout
     assert len(model_status(pit)["slots"]) == 4
 
+    (pit.folder / "key").write_text("half of a renewal")
+    wait_for(lambda: (model := model_status(pit))["state"] == "idle" and "rolled back" in (model["problem"] or ""))
+    assert len(model_status(pit)["slots"]) == 4
+
+
+def test_another_folders_defaults_are_not_kept(pit):
+    pit.write("llamad", "[defaults]\nport = 1234\n", "")
+    pit.serve()
+    pit.daemon.terminate()
+    pit.daemon.wait()
+    pit.folder = pit.root / "other"
+    pit.folder.mkdir()
+    pit.write("tiny", "")
+    pit.serve()
+    assert model_status(pit)["url"].startswith("unix:")
+
+
+def test_edit_keeps_a_new_file_with_a_key_private(pit):
+    (pit.root / "draft").write_text(f'model = "{pit.tiny}"\n[server]\napi-key = "k"\n')
+    pit.env["SUDO_EDITOR"] = f"cp {pit.root}/draft"
+    assert "add the model new" in pit.llamad("edit", "--config-dir", pit.folder, "new").stdout
+    assert (pit.folder / "new.toml").stat().st_mode & 0o777 == 0o600
+
 
 def test_watching_lets_a_model_sleep(pit):
     pit.write("smol", f"{SMALL}sleep-idle-seconds = 3\n", downloads.small_model())
