@@ -94,7 +94,7 @@ class Probes:
             if not (named and suspects):
                 raise Inconclusive(f"a dry run of llama-server failed: {answer.reason()}")
             problems.append(_refusal(suspects[0], build, named[2]))
-            arguments = [item for item in arguments if item not in suspects]
+            arguments = [item for item in arguments if item.words[0] != named[1]]
         return problems
 
     def _ask(self, target: Target, words: list[str], keep: Callable[[_Answer], bool] = bool) -> _Answer:

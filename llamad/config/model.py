@@ -9,6 +9,7 @@ from llamad.config.settings import BY_SERVER_NAME, HOST_TABLES, MODEL, OPEN_TABL
 from llamad.config.source import Entry, Source
 from llamad.problems import Problem, did_you_mean, shown
 
+MAX_KEYS = 1000
 _NO_GATEWAY = "has no effect: this version has no gateway"
 
 
@@ -35,6 +36,10 @@ class Layer:
     @classmethod
     def read(cls, table: Entry) -> "Layer":
         layer = cls(table.source.text)
+        if sum(len(value) if isinstance(value, dict) else 1 for value in table.value.values()) > MAX_KEYS:
+            layer.problems.append(table.problem(f"more keys than the limit of {MAX_KEYS}", "is it the right file?"))
+            layer.refused.add("model")
+            return layer
         for entry in table.children():
             name = plain_name(entry.key).lower()
             if name in MODEL:

@@ -84,7 +84,7 @@ class Admission:
         )
 
     async def _back_off(self, model: Model) -> None:
-        last = model.run
+        last = model.latest  # none if this start was admitted already: a manual and an automatic one can merge
         is_automatic = last and model.unit.restarts > last.restarts and not last.stopped_on_purpose
         if not (last and is_automatic and model.launch and model.launch.version == last.launch.version):
             model.crashes = 0

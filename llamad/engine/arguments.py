@@ -1,6 +1,7 @@
 """The list of a launch's options, and its two carriers: config.ini and the command line."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -70,7 +71,7 @@ def combination_problems(wishes: Wishes) -> list[Problem]:
 
 def carry(arguments: list[Argument], build: Build) -> tuple[list[str], list[str]]:
     """The lines of config.ini, and the words that go on the command line."""
-    keys = [argument.key for argument in arguments]
+    keys = Counter(argument.key for argument in arguments)
     ordered = {key for group in ORDERED if len(set(group) & set(keys)) > 1 for key in group}
     if "rpc" in keys:
         ordered.update(_AFTER_RPC)
@@ -78,7 +79,7 @@ def carry(arguments: list[Argument], build: Build) -> tuple[list[str], list[str]
     argv: list[str] = []
     for argument in arguments:
         flag, *values = argument.words
-        fits = keys.count(argument.key) == 1 and argument.key not in ordered and _fits_ini(values)
+        fits = keys[argument.key] == 1 and argument.key not in ordered and _fits_ini(values)
         if fits:
             # A switch is always written as `flag = true`: one with no negation is on whatever its value.
             ini.append(f"{flag.lstrip('-')} = {values[0] if values else 'true'}")

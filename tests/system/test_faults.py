@@ -176,7 +176,7 @@ def test_random_edits_and_kills_cut_no_stream_and_converge(host):
     texts = {name: f"port = {port}\n{SMALL}" for name, port in ports.items()}
     for name, port in ports.items():
         host.serve(name, port)
-    streams, pids = [], {}
+    streams, pids, doomed = [], {}, set()
 
     def converged(name):
         context, mlock = wanted[name]
@@ -187,11 +187,14 @@ def test_random_edits_and_kills_cut_no_stream_and_converge(host):
 
     def calm(name):
         """Wait until it serves what its file last asked for; it then keeps that process until its next edit."""
+        if name in doomed:
+            wait_for(lambda: "rolled back" in host.run(f"llamad status {name}").stdout, 60)
+            doomed.remove(name)
         wait_for(lambda: converged(name), 60)
         assert pids.setdefault(name, host.pid_of(name)) == host.pid_of(name)
 
     for step in range(int(os.environ.get("LLAMAD_STEPS", 20))):
-        name, action = rng.choice(list(ports)), rng.choice(["edit", "edit", "bad", "comment", "kill", "kill"])
+        name, action = rng.choice(list(ports)), rng.choice(["edit", "edit", "bad", "doomed", "comment", "kill", "kill"])
         if action != "kill":
             calm(name)
             streams = [stream for stream in streams if stream.running or not stream.finish()["predicted_n"]]
@@ -205,7 +208,11 @@ def test_random_edits_and_kills_cut_no_stream_and_converge(host):
             context, mlock = wanted[name]
             texts[name] = f"port = {ports[name]}\nmlock = {str(mlock).lower()}\n{SMALL.replace('512', str(context))}"
             del pids[name]
-        if action != "kill":
+        if action == "doomed":
+            host.configure(name, texts[name].split("[")[0] + f"[server]\nc = {20_000_000 + step}\nfit = false\n")
+            doomed.add(name)
+            del pids[name]
+        elif action != "kill":
             extra = {"bad": rng.choice(["oops =\n", 'seed = "x"\n', "no-such = 1\n"]), "comment": f"# {step}\n"}
             host.configure(name, texts[name] + extra.get(action, ""))
         if action == "kill" or rng.random() < 0.3:  # the second kind lands in the middle of a reload

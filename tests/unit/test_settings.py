@@ -86,6 +86,11 @@ def test_host_file_errors(text, fix):
     assert fix in host_of(text).problems[0].fix
 
 
+def test_too_many_keys_are_one_error():
+    (problem,) = config_of("".join(f"key{number} = 1\n" for number in range(1001))).problems
+    assert "limit of 1000" in problem.message
+
+
 def test_a_directive_cannot_start_another():
     assert errors(config_of('[service]\nNice = "1\\nExecStartPre=/bin/evil"').problems)
     assert errors(config_of('[service]\n"Nice=1\\nX" = "1"').problems)
