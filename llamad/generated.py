@@ -119,7 +119,7 @@ class Store:
     def set_rejection(self, name: str, rejection: Rejection | None) -> None:
         path = self._layout.model_state(name) / _REJECTION
         if rejection:
-            write({path: (json.dumps(rejection), 0o644)})
+            write({path: (json.dumps(rejection), 0o600)})
         else:
             path.unlink(missing_ok=True)
 

@@ -10,6 +10,8 @@ from llamad.problems import Invalid
 
 def resolve(config: ModelConfig) -> pinning.Pin:
     wanted = config["gpu"]
+    if wanted != "none":
+        nvidia.create_nodes()
     if wanted == "auto":
         return pinning.AUTO_ON_WSL if os.path.exists("/dev/dxg") else pinning.AUTO
     if "CUDA_VISIBLE_DEVICES" in config.env:

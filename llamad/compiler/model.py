@@ -28,6 +28,7 @@ from llamad.systemd.directives import directive_problems
 _GGUF_OPTIONS = {"mmproj": "a projector", "model-draft": "a model", "lora": "an adapter", "lora-scaled": "an adapter"}
 # The server writes to these. A dry run would already empty a log, so it leaves them out.
 _WRITTEN_OPTIONS = ("log-file", "slot-save-path", "log-prompts-dir", "lookup-cache-dynamic")
+_LIKE_A_REPOSITORY = re.compile(r"[\w-]+/[\w.-]+(:\w+)?(?<!\.gguf)")
 _CREDENTIAL_OPTIONS = {API_KEYS: "api-key-file", TLS_KEY: "ssl-key-file"}
 
 
@@ -57,6 +58,7 @@ class _Compilation:
         self.problems = list(config.problems)
         self.env = plain_env(config)
         self.service = [(name, value) for name, entry in config.service.items() for value in entry.value]
+        self.program_routes: list[Route] = []
         self.draft_is_head = self.inconclusive = False
         account = Account() if layout.systemd else Account.of(os.geteuid())
         self.user: Account | None = None
@@ -164,7 +166,8 @@ class _Compilation:
                 if writer := other_writer(route.real):
                     message = f"with no sandbox, root does not run {route.real}, which {writer} could replace"
                     raise Invalid(message, "set `user`, or run llamad as an ordinary user")
-        return self._target([real, *words], self.files.routes, pinning.NONE)
+        self.program_routes = list(self.files.routes)
+        return self._target([real, *words], self.program_routes, pinning.NONE)
 
     def _model(self) -> dict[str, str]:
         config = self.config
@@ -175,14 +178,8 @@ class _Compilation:
         elif config["model"]:
             with self.blaming(config.entry("model")):
                 path = self.files.absolute(config["model"], config.entry("model"))
-                if (
-                    re.fullmatch(r"[\w-]+/[\w.-]+(:\w+)?", config["model"])
-                    and not os.path.lexists(path)
-                    and not path.endswith(".gguf")
-                ):
-                    raise Invalid(
-                        f"{path} does not exist", "for a Hugging Face repository, write `hf` in place of `model`"
-                    )
+                if _LIKE_A_REPOSITORY.fullmatch(config["model"]) and not os.path.lexists(path):
+                    raise Invalid(f"{path} does not exist", "give a Hugging Face repository as `hf`, not `model`")
                 self.files.need_gguf(path, "a model")
                 return {"model": path}
         elif not config.source.syntax_errors and not config.refused & {"model", "hf"}:
@@ -229,13 +226,9 @@ class _Compilation:
         if not pin.cards or "device" in wishes or "device" not in build:
             return {}
         with self.blaming(self.config.entry("gpu")):
-            sandbox = replace(program.sandbox, env=self.env | pin.env, **self._device_access(pin))  # type: ignore[arg-type]
-            listing = self.probes.devices(replace(program, sandbox=sandbox))
+            listing = self.probes.devices(self._target(program.command, self.program_routes, pin))
             return {"device": ",".join(pinning.device_names(listing, len(pin.cards)))}
         return {}
-
-    def _device_access(self, pin: pinning.Pin) -> dict[str, list[str]]:
-        return {"devices": pin.devices, "groups": list(group_ids(["render", "video"] if pin.devices else []))}
 
     def _sandbox(self, routes: list[Route], pin: pinning.Pin) -> Sandbox:
         private = [os.path.realpath("/home")]
@@ -246,9 +239,9 @@ class _Compilation:
         for source, target, _ in binds if self.layout.systemd else []:
             if '"' in source + target:  # newer systemd has no way to write it
                 raise Invalid(f"systemd cannot bind {source} into a sandbox", 'take the " out of its path')
-        access = self._device_access(pin)
+        groups = list(group_ids(["render", "video"])) if pin.devices else []
         user = self.user.name if self.user else None
-        return Sandbox(user, self.env | pin.env, masks, binds, access["devices"], access["groups"], self.service)
+        return Sandbox(user, self.env | pin.env, masks, binds, pin.devices, groups, self.service)
 
     def _target(self, command: list[str], routes: list[Route], pin: pinning.Pin) -> Target:
         routes = [route for route in routes if not route.writable]

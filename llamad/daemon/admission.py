@@ -10,9 +10,7 @@ from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.runner import Phase, Runner
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
-from llamad.daemon.tasks import in_thread
 from llamad.engine.failures import is_permanent
-from llamad.hardware import nvidia
 from llamad.plan.launch import Launch
 from llamad.problems import Invalid, did_you_mean, summary
 
@@ -57,8 +55,6 @@ class Admission:
         return model.unit.phase is Phase.STOPPING or (model.current is not None and model.acting_on is model.current)
 
     async def _refresh(self, model: Model) -> None:
-        if nvidia.present():
-            await in_thread(nvidia.load_uvm)
         await self._sync.refresh(model.name)
         if model.compiled and model.compiled.missing and await self._runner.mount(model.compiled.missing):
             await self._sync.refresh(model.name)

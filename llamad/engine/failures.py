@@ -10,6 +10,7 @@ _CAUSES = [
         "the library {0} is missing; install it, or add its folder to LD_LIBRARY_PATH under [env]",
     ),
     (r"version `(\S+)' not found", "the binary needs {0}, which this system lacks; build llama.cpp here"),
+    (r"undefined symbol: (\w+)", "its libraries are from another build (no {0}); keep one build's files together"),
     (r"couldn't bind", "its address is in use or not on this machine; change `port` or `host`"),
     (r"invalid argument: (\S+)", "this build has no option {0}; run `llamad check`"),
     (r"invalid device: (\S+)", "the device {0} is not there; check `gpu` and the driver"),

@@ -90,7 +90,12 @@ def works_for(pid: int) -> bool:
     return False
 
 
-def load_uvm() -> None:
-    """CUDA loads this module through a setuid helper, which a sandbox cannot run. Without it, it uses the CPU."""
-    if present() and not os.path.exists("/dev/nvidia-uvm") and (helper := shutil.which("nvidia-modprobe")):
+def create_nodes() -> None:
+    """CUDA makes its device nodes through a setuid helper, which a sandbox cannot run. With none, it uses the CPU."""
+    if not present():
+        return
+    if not os.path.exists("/dev/nvidiactl"):
+        with contextlib.suppress(Invalid):
+            cards()  # NVML makes those of the cards
+    if not os.path.exists("/dev/nvidia-uvm") and (helper := shutil.which("nvidia-modprobe")):
         subprocess.run([helper, "-u", "-c", "0"], check=False)

@@ -110,10 +110,10 @@ def test_a_dry_run_leaves_the_log_alone(pit):
 
 def test_a_missing_library_is_named(pit):
     copy = pit.root / "llama-server"
-    copy.write_bytes(downloads.conda_server(9222).read_bytes())
+    copy.write_bytes(downloads.conda_server(9222).read_bytes().replace(b"libllama-common", b"libllama-absent"))
     copy.chmod(0o755)
     pit.write("m", f'binary = "{copy}"')
-    assert re.search(r"the library lib\S+ is missing", pit.check().stdout)
+    assert re.search(r"the library libllama-absent\S+ is missing", pit.check().stdout)
 
 
 def test_escape_codes_in_a_file_do_not_reach_the_terminal(pit):
