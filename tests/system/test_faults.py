@@ -176,7 +176,7 @@ def test_random_edits_and_kills_cut_no_stream_and_converge(host):
     texts = {name: f"port = {port}\n{SMALL}" for name, port in ports.items()}
     for name, port in ports.items():
         host.serve(name, port)
-    streams, pids, doomed = [], {}, set()
+    streams, pids, doomed = [], {}, {}
 
     def converged(name):
         context, mlock = wanted[name]
@@ -187,14 +187,16 @@ def test_random_edits_and_kills_cut_no_stream_and_converge(host):
 
     def calm(name):
         """Wait until it serves what its file last asked for; it then keeps that process until its next edit."""
-        if name in doomed:
+        if replaced_pid := doomed.pop(name, None):  # the status may still speak of an earlier rollback
+            wait_for(lambda: host.pid_of(name) != replaced_pid, 60)
             wait_for(lambda: "rolled back" in host.run(f"llamad status {name}").stdout, 60)
-            doomed.remove(name)
         wait_for(lambda: converged(name), 60)
-        assert pids.setdefault(name, host.pid_of(name)) == host.pid_of(name)
+        pid = host.pid_of(name)
+        assert pids.setdefault(name, pid) == pid, host.sh("journalctl -u llamad -o short-precise -n 40")
 
     for step in range(int(os.environ.get("LLAMAD_STEPS", 20))):
         name, action = rng.choice(list(ports)), rng.choice(["edit", "edit", "bad", "doomed", "comment", "kill", "kill"])
+        print(time.strftime("%X"), step, name, action)
         if action != "kill":
             calm(name)
             streams = [stream for stream in streams if stream.running or not stream.finish()["predicted_n"]]
@@ -210,8 +212,7 @@ def test_random_edits_and_kills_cut_no_stream_and_converge(host):
             del pids[name]
         if action == "doomed":
             host.configure(name, texts[name].split("[")[0] + f"[server]\nc = {20_000_000 + step}\nfit = false\n")
-            doomed.add(name)
-            del pids[name]
+            doomed[name] = pids.pop(name)
         elif action != "kill":
             extra = {"bad": rng.choice(["oops =\n", 'seed = "x"\n', "no-such = 1\n"]), "comment": f"# {step}\n"}
             host.configure(name, texts[name] + extra.get(action, ""))
