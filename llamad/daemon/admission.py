@@ -60,7 +60,7 @@ class Admission:
             await self._sync.refresh(model.name)
 
     async def _check(self, model: Model) -> None:
-        if not model.config and not (model.launch and not model.removing):
+        if not model.config and (model.removing or not model.launch):
             path = self._state.layout.config / f"{model.name}.toml"
             known = [other.name for other in self._state.listed() if other is not model]
             raise Invalid(f"there is no {path}", did_you_mean(model.name, known) or 'create it, with model = "FILE"')

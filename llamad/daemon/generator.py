@@ -48,12 +48,15 @@ class Generator:
 
     async def apply(self) -> None:
         async with self._turn:
-            offered, self._offered = self._offered, set()
-            batch = [model for model in offered | self._clashing if model.config and model.compiled] if offered else []
-            clashes = self._clashes(batch)
-            self._clashing = {model for model in batch if model.name in clashes} if offered else self._clashing
-            chosen = {model: self._choose(model, clashes.get(model.name, [])) for model in batch}
-            await self._install({model: launch for model, launch in chosen.items() if launch})
+            await self._install(self._take_batch() if self._offered else {})
+
+    def _take_batch(self) -> dict[Model, Launch]:
+        """With those that lost a port or a name earlier, since this batch may free it."""
+        offered, self._offered = self._offered, set()
+        batch = [model for model in offered | self._clashing if model.config and model.compiled]
+        clashes = self._clashes(batch)
+        self._clashing = {model for model in batch if model.name in clashes}
+        return {model: launch for model in batch if (launch := self._choose(model, clashes.get(model.name, [])))}
 
     def _usable(self, model: Model, launch: Launch | None) -> Launch | None:
         return None if launch and model.rejection and launch.version in model.rejection.versions else launch
@@ -103,12 +106,14 @@ class Generator:
     def _write_all(self, launches: dict[Model, Launch]) -> dict[Model, Problem]:
         faults = {}
         for model, launch in launches.items():
+            file = self._state.layout.config / f"{model.name}.toml"
             try:
                 self._store.install(launch)
-            except (Invalid, OSError) as error:
-                said = f"cannot write its files: {error.strerror}" if isinstance(error, OSError) else error.message
-                fix = f"check the disk of {self._state.layout.state}" if isinstance(error, OSError) else error.fix
-                faults[model] = Problem(self._state.layout.config / f"{model.name}.toml", said, fix)
+            except Invalid as fault:
+                faults[model] = Problem(file, fault.message, fault.fix)
+            except OSError as error:
+                fix = f"check the disk of {self._state.layout.state}"
+                faults[model] = Problem(file, f"cannot write its files: {error.strerror}", fix)
         return faults
 
     async def _reload(self) -> None:

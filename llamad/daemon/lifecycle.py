@@ -33,7 +33,6 @@ class Lifecycle:
         before, model.unit = model.unit, unit
         if model.alive and unit.invocation != before.invocation:
             model.failure = None
-        self._follow_run(model)
         if unit.phase is Phase.FAILED and before.phase is not Phase.FAILED:
             if model.latest and model.latest.stopped_on_purpose:
                 spawn(self._runner.forget_failure(name))  # it needed SIGKILL to end, which is no failure

@@ -165,9 +165,8 @@ class Sync:
             source = Source.parse(Path(last_good.source), text)
             settings = ModelConfig.read(model.name, source, self._host_of(host_text).defaults)
             kept = compile_model(settings, self._layout, self._probes)
-            return replace(
-                compiled, missing=compiled.missing + kept.missing, inputs=compiled.inputs | kept.inputs
-            ), kept.launch
+            both = replace(compiled, missing=compiled.missing + kept.missing, inputs=compiled.inputs | kept.inputs)
+            return both, kept.launch
         except Exception as error:  # a fault of ours in one file must not stop the others
             log.exception("%s: internal error", model.name)
             return Compiled(None, [Problem(config.source.path, f"internal error: {error!r}")]), None
@@ -192,7 +191,7 @@ class Sync:
         retry = model.doubts.bit_count() == 1  # after 1, 2, 4, 8… rounds: each try runs the binary
         unwritten = self._generator.could_not_write(model) or (model.deferred and not model.current)
         if model.config and (changed or retry or unwritten):
-            model.config = replace(model.config)
+            model.config = replace(model.config)  # a new object, so that a compile under way goes round again
             await self._finish([self._recompile(model)])
 
     async def _remove(self, model: Model) -> None:
