@@ -51,6 +51,11 @@ class Layout:
         """`llamad run` has one state folder, whichever config folder it is given."""
         return self.state / ".defaults" / f"{zlib.crc32(bytes(self.config)):08x}.toml"
 
+    def enabled(self) -> set[str]:
+        """The models that start at boot."""
+        links = self.units.glob(f"*.target.*/{unit_name('*')}") if self.systemd else []
+        return {link.name.removeprefix("llamad@").removesuffix(".service") for link in links}
+
     def model_state(self, name: str) -> Path:
         return self.state / name
 

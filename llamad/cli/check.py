@@ -10,7 +10,11 @@ from llamad.cli.setup import find_layout, model_files
 from llamad.config.folder import HOST_FILE
 from llamad.config.source import Source
 from llamad.control.text import printable
+from llamad.hardware import host
 from llamad.layout import Layout
+from llamad.plan import ledger
+from llamad.plan.launch import Launch
+from llamad.plan.placement import Request
 from llamad.problems import Invalid, errors
 
 
@@ -46,6 +50,21 @@ def _is_draft(path: Path, layout: Layout) -> bool:
     return path.parent != layout.config and os.path.isdir(layout.config) and not has_own_defaults
 
 
+def _notes(launch: Launch, request: Request) -> list[str]:
+    """What `gpu` resolves to, and what even an idle machine could not hold."""
+    labels = {card.id: card.label for card in request.cards}
+    notes = [f"on {', then '.join(labels[card] for card in launch.gpus)}"] if launch.gpus else []
+    pools = ledger.empty_pools(request.cards, host.memory().total)
+    alone = ledger.decide(request, [], pools)
+    if launch.why_cpu:
+        notes.append(f"warning: it would run on the CPU, because {launch.why_cpu}")
+    elif refusal := ledger.refusal(request, alone, pools):
+        notes.append(f"warning: {refusal}")
+    elif alone.spill:
+        notes.append(f"warning: {alone.spill} would be on the CPU; see `llamad fit {launch.name}`")
+    return notes
+
+
 def _check(layout: Layout, files: list[Path]) -> int:
     """Prints the report, and returns the number of errors."""
     found = review(layout, [Source.read(file) for file in files])
@@ -53,6 +72,8 @@ def _check(layout: Layout, files: list[Path]) -> int:
     would = effects(layout, found.launches) if any(file.parent != layout.config for file in files) else {}
     for name, launch in found.launches.items():
         print(printable(f"{launch.source}: ok" + (f"; saving would {would[name]}" if would else "")))
+        for note in _notes(launch, found.requests[name]):
+            print(printable(f"  {note}"))
     if not found.launches and not errors(found.problems):
         print(printable(f"{layout.config}: ok, with no model files"))
     return len(errors(found.problems))

@@ -10,6 +10,12 @@ def _model_name(text: str) -> str:
     return text.removeprefix("llamad@").removesuffix(".service").removesuffix(".toml")
 
 
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) <= 9):
+        raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a whole number of up to nine digits")
+    return int(text)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="llamad",
@@ -30,10 +36,23 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("files", metavar="FILE", nargs="*", help="a file, or a model's name (default: all)")
     show = verb("show", "print the config.ini and the drop-in that a model's file gives", models=1)
     edit = verb("edit", "edit a model's file, or `llamad` for the host's, and check it before it is saved", models=1)
-    for command in (check, show, edit):
+    gpus = verb("gpus", "list the cards, their memory, load, power and temperature, and the models on them")
+    fit = verb("fit", "say what memory a model needs, and what to change if it does not fit")
+    fit.add_argument("model", metavar="NAME|FILE", help="a model, or any GGUF file")
+    for flags, meaning in [
+        (("-c", "--ctx-size"), "the context of all slots together; 0 is the trained length"),
+        (("-np", "--parallel"), "slots, each with a cache of its own"),
+        (("-ub", "--ubatch-size"), "the micro-batch size"),
+        (("-ngl", "--n-gpu-layers"), "layers on the GPU"),
+        (("-ncmoe", "--n-cpu-moe"), "layers whose experts stay on the CPU"),
+    ]:
+        fit.add_argument(*flags, metavar="N", type=_count, help=meaning)
+    fit.add_argument("--cache-type", choices=["f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"], help="of K and V")
+    for command in (check, show, edit, fit):
         command.add_argument("--config-dir", metavar="DIR", help="the folder of TOML files (default: the daemon's)")
     status = verb("status", "show the state, speed and address of each model", models="*")
-    status.add_argument("--json", action="store_true", help="print JSON")
+    for command in (status, gpus, fit):
+        command.add_argument("--json", action="store_true", help="print JSON")
     verb("start", "start models, and return when they answer", "lifecycle", "+")
     verb("stop", "stop models once their requests have finished", "lifecycle", "+")
     verb("restart", "stop models and start them again", "lifecycle", "+")

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from llamad.cli.setup import model_files, probes_for
 from llamad.compiler.folder import clash_problems
-from llamad.compiler.model import compile_model
+from llamad.compiler.model import Compiled, compile_model
 from llamad.config.folder import HOST_FILE, HostConfig, name_problem
 from llamad.config.model import ModelConfig
 from llamad.config.source import Source
@@ -17,6 +17,7 @@ from llamad.control.text import printable
 from llamad.generated import Store
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
+from llamad.plan.placement import Request
 from llamad.problems import Problem
 
 
@@ -24,6 +25,7 @@ from llamad.problems import Problem
 class Review:
     problems: list[Problem]
     launches: dict[str, Launch] = field(default_factory=dict)  # of the models that passed
+    requests: dict[str, Request] = field(default_factory=dict)
 
 
 def review(layout: Layout, files: list[Source]) -> Review:
@@ -38,18 +40,23 @@ def review(layout: Layout, files: list[Source]) -> Review:
     sources = {name: Source.read(path) for name, path in paths.items()} | given
     configs = {name: ModelConfig.read(name, source, host.defaults) for name, source in sources.items()}
     chosen = list(given if files and not host_file else configs)  # defaults mean something only in a model
-    probes = probes_for(layout)
+    probes, store = probes_for(layout), Store(layout)
+
+    def compile_one(name: str) -> Compiled:
+        return compile_model(configs[name], layout, probes, list(filter(None, [store.placement(name)])))
+
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = pool.map(lambda name: compile_model(configs[name], layout, probes), chosen)
-        compiled = dict(zip(chosen, results, strict=True))
-    held = [launch for name in paths if (launch := Store(layout).load(name))]
+        compiled = dict(zip(chosen, pool.map(compile_one, chosen), strict=True))
+    held = [launch for name in paths if (launch := store.load(name))]
     # A file that is good takes a port before one that is not, as in the daemon.
     good = [config for name, config in configs.items() if name not in compiled or compiled[name].launch]
     clashes = clash_problems(good, held, late=[configs[name] for name in chosen if not compiled[name].launch])
     for name, result in compiled.items():
         problems += result.problems + clashes.get(name, [])
     launches = {name: result.launch for name, result in compiled.items() if result.launch and name not in clashes}
-    return Review(list(dict.fromkeys(problems)), launches)  # a fault in [defaults] is found once for each model
+    requests = {name: request for name, launch in launches.items() if (request := compiled[name].request(launch))}
+    # A fault in [defaults] is found once for each model.
+    return Review(list(dict.fromkeys(problems)), launches, requests)
 
 
 def effects(layout: Layout, launches: dict[str, Launch]) -> dict[str, str]:

@@ -6,6 +6,7 @@ import argparse
 import json
 
 from llamad.cli import complain, no_such_model
+from llamad.cli.table import table
 from llamad.control import text
 from llamad.control.client import Client
 
@@ -27,15 +28,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(status: Status) -> str:
-    rows = [["NAME", "STATE", "SLOTS", "TOK/S", "MEMORY", "MODEL", "URL"]]
+    rows = [["NAME", "STATE", "SLOTS", "TOK/S", "MEMORY", "CONTEXT", "GPU", "LAYERS", "MODEL", "URL"]]
     for model in status["models"]:
         cells = [model["name"], model["state"], text.slots(model), text.rate(model["tokens_per_second"])]
-        cells += [text.memory(model), model["served_as"] or text.UNKNOWN, model["url"] or text.UNKNOWN]
-        rows.append([text.printable(cell) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        cells += [text.memory(model), text.count(model["context_size"]), text.cards(model, status), text.layers(model)]
+        rows.append([*cells, model["served_as"] or text.UNKNOWN, model["url"] or text.UNKNOWN])
     parts = [
-        table if status["models"] else text.first_steps(status),
+        table(rows) if status["models"] else text.first_steps(status),
         "\n".join(text.problems(status) + text.notes(status)),
     ]
     return "\n\n".join(filter(None, parts))

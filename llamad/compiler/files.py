@@ -85,17 +85,18 @@ class Files:
             fixes.append(f"run chmod o+{'rx' if wanted & SEARCH else 'r'} {shlex.quote(path)}")
         return Invalid(message, ", or ".join(fixes))
 
-    def need_gguf(self, path: str, kind: str) -> gguf.Header:
-        header = self._header(path)
-        if header.kind != kind:
-            raise Invalid(f"{path} is {header.kind}, not {kind}", f"give it as {_PLACES[header.kind]}")
-        for number, shard in enumerate(gguf.other_shards(path, header), 2):
+    def need_gguf(self, path: str, kind: str) -> tuple[gguf.Header, ...]:
+        """The header of each shard."""
+        headers = [first := self._header(path)]
+        if first.kind != kind:
+            raise Invalid(f"{path} is {first.kind}, not {kind}", f"give it as {_PLACES[first.kind]}")
+        for number, shard in enumerate(gguf.other_shards(path, first), 2):
             try:
-                self._header(shard)
+                headers.append(self._header(shard))
             except Missing:
-                message = f"shard {number} of {header.shards} is missing: {shard}"
+                message = f"shard {number} of {first.shards} is missing: {shard}"
                 raise Invalid(message, "download it into the same folder") from None
-        return header
+        return tuple(headers)
 
     def _header(self, path: str) -> gguf.Header:
         real = self.need(path).real

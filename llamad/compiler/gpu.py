@@ -1,27 +1,178 @@
-"""The `gpu` setting, resolved against the cards that are there."""
+"""The `gpu` setting, resolved against the cards that are there and that the binary can use."""
 
+import functools
 import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 
+from llamad.compiler.probes import Probes, Target
 from llamad.config.model import ModelConfig
+from llamad.engine.demand import names_devices
+from llamad.engine.devices import Device
+from llamad.engine.program import stamp_if_any
 from llamad.hardware import nvidia
+from llamad.hardware.machine import MACHINE
 from llamad.plan import pinning
+from llamad.plan.cards import (
+    INTEL,
+    NATIVE,
+    NVIDIA,
+    VULKAN,
+    Card,
+    CardMissing,
+    Offer,
+    best_offers,
+    find,
+    match,
+    unlisted,
+)
+from llamad.plan.pinning import Pin
 from llamad.problems import Invalid
 
+_VULKAN_LISTER = [sys.executable, "-IS", str(Path(__file__).parents[1] / "hardware/vulkan.py")]
+_VULKAN_DRIVERS = ("/usr/share/vulkan/icd.d", "/etc/vulkan/icd.d")
+# These count devices in llama.cpp's own order, so under "auto" no card may be taken out or moved.
+_COUNTING_OPTIONS = ("tensor-split", "main-gpu", "split-mode", "rpc")
 
-def resolve(config: ModelConfig) -> pinning.Pin:
-    wanted = config["gpu"]
-    if wanted != "none":
-        nvidia.create_nodes()
-    if wanted == "auto":
-        return pinning.AUTO_ON_WSL if os.path.exists("/dev/dxg") else pinning.AUTO
-    if "CUDA_VISIBLE_DEVICES" in config.env:
-        raise Invalid("`gpu` and CUDA_VISIBLE_DEVICES under [env] both choose cards", "keep `gpu` alone")
-    if wanted == "none":
-        return pinning.NONE
-    try:
-        return pinning.pin(wanted, nvidia.cards())
-    except Invalid as fault:
-        if nvidia.present():
-            raise
-        message = f"`gpu` pins NVIDIA cards, and {fault.message}"
-        raise Invalid(message, 'on other cards use gpu = "auto" and `device` under [server]') from None
+
+@functools.cache
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+class Gpus:
+    """Call `resolve`, then `narrow` with the user's options, then `pin_for` with the cards that were chosen."""
+
+    def __init__(
+        self, config: ModelConfig, probes: Probes, target: Callable[[Pin], Target], *, sandboxed: bool
+    ) -> None:
+        self._config, self._probes, self._target, self._sandboxed = config, probes, target, sandboxed
+        self._cards: list[Card] = []
+        self._state: list[object] = []
+        self.pin = pinning.NONE
+        self.offers: list[Offer] = []
+        self.may_choose = False
+        self.mapped = True  # each offer is surely the card that it names
+        self.late = False  # a card that it could use is not ready
+        self.why_cpu: str | None = None
+        self.backend_failed = False  # the build has one, and the machine has a card
+
+    def resolve(self) -> None:
+        wanted = self._config["gpu"]
+        masks = [name for name in pinning.MASKS if name in self._config.env]
+        if masks and wanted != "auto":
+            raise Invalid(f"`gpu` and {masks[0]} under [env] both choose cards", "keep `gpu` alone")
+        if wanted == "none":
+            return
+        on_wsl = os.path.exists("/dev/dxg")
+        self.pin = pinning.ANY_ON_WSL if on_wsl else pinning.ANY
+        if any(card.vendor == NVIDIA for card in MACHINE.cards(wake=True)):
+            nvidia.create_nodes()
+        self._cards = MACHINE.cards(wake=True)
+        if wanted == "auto" and not (self._cards or masks or on_wsl or os.path.exists("/dev/dri")):
+            return
+        self._state = [_boot(), MACHINE.state(), *map(stamp_if_any, _VULKAN_DRIVERS)]
+        devices, complained = self._list(self.pin)
+        self.offers, self.mapped = match(devices, self._cards), not masks
+        backends = {device.backend for device in devices}
+        unready = [
+            card for card in self._cards if card.fault and (not backends or backends & {VULKAN, NATIVE[card.vendor]})
+        ]
+        self.late = bool(unready or (complained and self._cards))
+        if wanted != "auto":
+            self._choose(wanted, unready)
+        elif not self.offers and not masks:
+            self.why_cpu = self._why_cpu(complained)
+            self.backend_failed = bool(complained) and not all(card.integrated for card in self._cards)
+
+    def _list(self, pin: Pin) -> tuple[list[Device], str | None]:
+        return self._probes.devices(self._probe(pin))
+
+    def _probe(self, pin: Pin) -> Target:
+        target = self._target(pin)
+        return replace(target, stamps=[*target.stamps, *self._state])
+
+    def _why_cpu(self, complaint: str | None) -> str | None:
+        """Nearly every Intel machine has graphics, and few owners expect a model to run on them."""
+        for card in self._cards:
+            if not (card.vendor == INTEL and card.integrated):
+                if card.fault or complaint:
+                    return card.fault or f"llama-server cannot use {card.label} ({complaint}); check its driver"
+                backends = f"{NATIVE[card.vendor]} or {VULKAN}"
+                return f"this build of llama-server has no backend for {card.label}; use a {backends} build"
+        return None
+
+    def _choose(self, wanted: list[int | str], unready: list[Card]) -> None:
+        offers = {offer.card.id: offer for offer in best_offers(self.offers)}
+        # A card that is not ready keeps its index, so that no other takes its place.
+        known = [offer.card for offer in offers.values()] + unready
+        try:
+            chosen = find(wanted, known)
+        except CardMissing:
+            # llama.cpp lists a software device only when it is asked for.
+            software = [card for card in self._vulkan_order(self.pin) if card.shared and card.id not in offers]
+            offers |= {card.id: Offer(card, VULKAN, "") for card in software}
+            chosen = find(wanted, known + software)
+        self.pin, self.offers = self._confine([offers[card.id] for card in chosen])
+        self.late = False
+
+    def _vulkan_order(self, pin: Pin) -> list[Card]:
+        """As the loader lists them in the sandbox. A card with two drivers is there twice."""
+        by_address = {card.address: card for card in self._cards}
+        rows = self._probes.output(replace(self._probe(pin), command=_VULKAN_LISTER), []).splitlines()
+        return [by_address.get(address) or unlisted(name) for address, _, name in (row.partition(" ") for row in rows)]
+
+    def _opens(self, card: Card) -> bool:
+        """Whether [service] lets the model open a card that is not its own."""
+        allowed = self._config.service["DeviceAllow"].value if "DeviceAllow" in self._config.service else []
+        return not self._sandboxed or any(rule.split()[:1] in ([], ["char-drm"], [card.render]) for rule in allowed)
+
+    def _confine(self, offers: list[Offer]) -> tuple[Pin, list[Offer]]:
+        """The pin, checked against what the binary lists under it."""
+        indexes = {}
+        if on_vulkan := [offer.card for offer in offers if offer.backend == VULKAN]:
+            order = [card.id for card in self._vulkan_order(pinning.unmasked(offers))]
+            for card in on_vulkan:
+                if card.id not in order:
+                    raise CardMissing(f"Vulkan does not find {card.label} in the sandbox", "check its driver")
+                indexes[card.id] = order.index(card.id)
+        pin = pinning.pin(offers, self._cards, self._opens, indexes)
+        if self.pin == pinning.ANY_ON_WSL:
+            pin = replace(pin, devices=self.pin.devices)
+        devices, complaint = self._list(pin)
+        listed = {device.name: device for device in devices}
+        confined = []
+        for (card, backend, _), name in zip(offers, pin.names, strict=True):
+            if name not in listed:
+                message = f"in its sandbox, llama-server does not see {card.label} through {backend}"
+                fix = f"use a {backend} build, and check the driver and [service]"
+                raise CardMissing(message + (f" ({complaint})" if complaint else ""), fix)
+            confined.append(Offer(replace(card, total=card.total or listed[name].total), backend, name))
+        return pin, confined
+
+    def narrow(self, options: Mapping[str, str], *, ran_on_gpu: bool) -> None:
+        is_auto = self._config["gpu"] == "auto"
+        by_hand = not self.mapped or names_devices(options) or any(key in options for key in _COUNTING_OPTIONS)
+        if "device" in options:
+            by_name = {offer.device.lower(): offer for offer in self.offers}
+            self.offers = [by_name[name] for name in options["device"].lower().split(",") if name in by_name]
+        elif is_auto:
+            offers = best_offers(self.offers)
+            self.offers = [offer for offer in offers if not offer.card.integrated] or offers
+            known = all(offer.card.address for offer in self.offers)
+            self.may_choose = len(self.offers) > 1 and known and not by_hand
+        if is_auto and by_hand and len({offer.card.name for offer in self.offers}) < len(self.offers):
+            self.mapped = False
+        if "device" in options or options.get("n-gpu-layers") == "0":
+            self.why_cpu = None
+        elif is_auto and not self.offers and (ran_on_gpu or self.backend_failed):
+            reason = self.why_cpu or "the card that it last ran on is gone; check `llamad gpus`"
+            raise CardMissing(f'{reason}, or set gpu = "none" to run on the CPU')
+
+    def pin_for(self, cards: list[str]) -> Pin:
+        offers = {offer.card.id: offer for offer in self.offers}
+        if self.may_choose:
+            return self._confine([offers[card] for card in cards])[0]
+        return replace(self.pin, names=[offer.device for offer in self.offers])

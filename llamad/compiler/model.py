@@ -3,25 +3,34 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from llamad.compiler import gpu, listener, options
-from llamad.compiler.access import READ, SEARCH, WRITE, Account, Missing, group_ids, other_writer
+from llamad.compiler import listener, memory, options
+from llamad.compiler.access import READ, SEARCH, WRITE, Account, Missing, group_ids, other_writer, trace
 from llamad.compiler.files import Files, mount_points
+from llamad.compiler.gpu import Gpus
 from llamad.compiler.probes import Inconclusive, Probes, Target
+from llamad.compiler.sandbox import Sandboxes
 from llamad.compiler.secrets import plain_env, take_secrets
 from llamad.config.model import ModelConfig, stray_problem
 from llamad.config.source import Entry
 from llamad.engine import drift
 from llamad.engine.arguments import Argument, carry, combination_problems, in_order, spell_all
 from llamad.engine.build import Build
-from llamad.engine.program import SYSTEM_PATH, Stamp, command_words, find_libraries, stamp, stamp_if_any
+from llamad.engine.demand import names_devices, option_values, read_demand
+from llamad.engine.gguf import Header
+from llamad.engine.program import SYSTEM_PATH, Stamp, command_words, find_libraries, stamp_if_any
 from llamad.engine.wishes import Wishes, read_wishes
+from llamad.generated import Store
+from llamad.hardware import host
 from llamad.layout import Layout
 from llamad.plan import pinning
-from llamad.plan.launch import API_KEYS, TLS_KEY, Launch, Process, Sandbox
-from llamad.plan.mounts import Route, plan_mounts
+from llamad.plan.cards import CardMissing
+from llamad.plan.launch import API_KEYS, TLS_KEY, Launch, Process
+from llamad.plan.ledger import decide, empty_pools
+from llamad.plan.mounts import Route
+from llamad.plan.placement import Placement, Request
 from llamad.problems import Invalid, Problem, errors
 from llamad.systemd.directives import directive_problems
 
@@ -39,34 +48,60 @@ class Compiled:
     missing: list[str] = field(default_factory=list)  # paths that a mount might bring
     inputs: dict[str, Stamp | None] = field(default_factory=dict)  # every path that was looked at
     inconclusive: bool = False
+    requests: dict[str, Request] = field(default_factory=dict)  # by their basis
+    card_fault: str | None = None
+    card_late: bool = False
+
+    def request(self, launch: Launch | None) -> Request | None:
+        return self.requests.get(launch.placement.basis) if launch and launch.placement else None
 
 
-def compile_model(config: ModelConfig, layout: Layout, probes: Probes) -> Compiled:
-    """Blocks on the disk and on the binary. It goes on past a problem wherever there is more to find."""
-    compilation = _Compilation(config, layout, probes)
+def compile_model(
+    config: ModelConfig, layout: Layout, probes: Probes, placements: Sequence[Placement] = ()
+) -> Compiled:
+    """Blocks on the disk and on the binary. It goes on past a problem wherever there is more to find.
+
+    It keeps the first of the placements that still holds, and otherwise places the model on an empty machine.
+    """
+    work = _Compilation(config, layout, probes, placements)
     launch = None
-    with compilation.blaming(config.entry("model")):
-        launch = compilation.run()
-    problems = list(dict.fromkeys(compilation.problems))
+    with work.blaming(config.entry("model")):
+        launch = work.run()
+    problems = list(dict.fromkeys(work.problems))
     problems.sort(key=lambda problem: (problem.file != config.source.path, problem.line or 0))
-    return Compiled(launch, problems, compilation.files.missing, compilation.files.inputs, compilation.inconclusive)
+    return Compiled(
+        launch,
+        problems,
+        work.files.missing,
+        work.files.inputs,
+        work.inconclusive or work.gpus.late,
+        {work.request.basis: work.request} if work.request else {},
+        work.card_fault,
+        work.gpus.late or bool(work.card_fault),
+    )
 
 
 class _Compilation:
-    def __init__(self, config: ModelConfig, layout: Layout, probes: Probes) -> None:
-        self.config, self.layout, self.probes = config, layout, probes
+    def __init__(self, config: ModelConfig, layout: Layout, probes: Probes, placements: Sequence[Placement]) -> None:
+        self.config, self.layout, self.probes, self.placements = config, layout, probes, placements
         self.problems = list(config.problems)
         self.env = plain_env(config)
-        self.service = [(name, value) for name, entry in config.service.items() for value in entry.value]
+        service = [(name, value) for name, entry in config.service.items() for value in entry.value]
+        self.command: list[str] = []
         self.program_routes: list[Route] = []
-        self.draft_is_head = self.inconclusive = False
+        self.headers: dict[str, list[tuple[Header, ...]]] = {}  # by option
+        self.request: Request | None = None
+        self.card_fault: str | None = None
+        self.inconclusive = False
         account = Account() if layout.systemd else Account.of(os.geteuid())
         self.user: Account | None = None
         with self.blaming(config.entry("user")):
             account = self._account(account)
-        extra = [group for name, value in self.service if name == "SupplementaryGroups" for group in value.split()]
+        extra = [group for name, value in service if name == "SupplementaryGroups" for group in value.split()]
         account = replace(account, gids=account.gids.union(group_ids(extra).values()))
         self.files = Files(account, self.user.home if self.user else None, sandboxed=layout.systemd)
+        self.sandboxes = Sandboxes(layout, self.user, self.env, service)
+        self.gpus = Gpus(config, probes, self._program_under, sandboxed=layout.systemd)
 
     @contextlib.contextmanager
     def blaming(self, entry: Entry) -> Iterator[None]:
@@ -75,7 +110,9 @@ class _Compilation:
             yield
         except Invalid as fault:
             self.problems.append(entry.blame(fault))
-            self.inconclusive |= isinstance(fault, Inconclusive)
+            self.inconclusive |= isinstance(fault, Inconclusive | CardMissing)
+            if isinstance(fault, CardMissing):
+                self.card_fault = str(fault)
         except OSError as error:  # a file went away between two looks at it
             self.problems.append(entry.problem(f"cannot read {error.filename}: {error.strerror}", "try again"))
 
@@ -92,27 +129,33 @@ class _Compilation:
     def run(self) -> Launch | None:
         config = self.config
         self.problems += directive_problems(config.service, sandboxed=self.layout.systemd)
-        pin, build, program = pinning.NONE, None, None
-        with self.blaming(config.entry("gpu")):
-            pin = gpu.resolve(config)
+        build = None
         if "binary" not in config.refused and config.source.text.strip():
             with self.blaming(config.entry("binary")):
-                program = self._program()
-                build = self.probes.build(program)
+                self._find_program()
+                build = self.probes.build(self._program_under(pinning.NONE))
+        if build:
+            with self.blaming(config.entry("gpu")):
+                self.gpus.resolve()
         self.problems += [stray_problem(entry, build.names() if build else []) for entry in config.strays]
         wishes = read_wishes(config, build or Build([], reads_ini=False), self.problems)
         self.problems += combination_problems(wishes)
         endpoint = listener.endpoint(config, wishes, self.layout, self.problems)
         secrets = take_secrets(config, wishes, self.files, self.problems)
-        if not (build and program):
+        if not build:
             self._model()
             return None
         digest = options.digest(config, wishes, secrets)
         mlock = drift.locks_memory(wishes)
         drift.translate(wishes, build, self.problems)
-        arguments = self._user_arguments(wishes, build, program, pin)
+        arguments = self._user_arguments(wishes, build)
         # The model comes after the dry run, whose answer then holds for every model with these options.
-        own = self._model() | options.listening(endpoint) | self._devices(wishes, build, program, pin)
+        own = self._model() | options.listening(endpoint)
+        pin, placement = pinning.NONE, None
+        if not errors(self.problems):
+            with self.blaming(config.entry("gpu")):
+                pin, placement, chosen = self._place(option_values(arguments, build, self.env), build, own.get("model"))
+                arguments, own = [item for item in arguments if item.key not in chosen], own | chosen
         for secret in secrets.credentials:
             own[_CREDENTIAL_OPTIONS[secret]] = str(self.layout.credential(config.name, secret))
         for key, value in own.items():
@@ -123,9 +166,8 @@ class _Compilation:
         if errors(self.problems):
             return None
         ini, words = carry(in_order(arguments), build)
-        process = Process(
-            [*program.command, *words], ini, self._final_sandbox(pin), mlock, secrets.credentials, secrets.env
-        )
+        sandbox = self.sandboxes.server(config.name, self.files.routes, pin)
+        process = Process([*self.command, *words], ini, sandbox, mlock, secrets.credentials, secrets.env)
         on_one_address = bool(endpoint.port) and endpoint.address not in ("127.0.0.1", "::1")
         return Launch(
             name=config.name,
@@ -142,10 +184,12 @@ class _Compilation:
             needs_network=bool(config["hf"]) or on_one_address or "rpc" in wishes,
             shares_port="reuse-port" not in build,
             mounts=mount_points(self.files.routes),
-            gpus=[card.uuid for card in pin.cards],
+            gpus=placement.cards if placement else [],
+            placement=placement,
+            why_cpu=self.gpus.why_cpu,
         )
 
-    def _program(self) -> Target:
+    def _find_program(self) -> None:
         search_path = SYSTEM_PATH if self.layout.systemd else os.environ.get("PATH", SYSTEM_PATH)
         try:
             path, *words = command_words(self.config["binary"], search_path)
@@ -161,13 +205,18 @@ class _Compilation:
         if libraries.unsearched:
             folders = [self.env.get("LD_LIBRARY_PATH"), *libraries.unsearched]
             self.env["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+        self._refuse_if_replaceable(self.files.routes)
+        self.command, self.program_routes = [real, *words], list(self.files.routes)
+
+    def _refuse_if_replaceable(self, routes: list[Route]) -> None:
         if os.geteuid() == 0 and not self.layout.systemd and self.files.account.uid == 0:
-            for route in self.files.routes:
+            for route in routes:
                 if writer := other_writer(route.real):
                     message = f"with no sandbox, root does not run {route.real}, which {writer} could replace"
                     raise Invalid(message, "set `user`, or run llamad as an ordinary user")
-        self.program_routes = list(self.files.routes)
-        return self._target([real, *words], self.program_routes, pinning.NONE)
+
+    def _program_under(self, pin: pinning.Pin) -> Target:
+        return self.sandboxes.probe(self.command, self.program_routes, pin)
 
     def _model(self) -> dict[str, str]:
         config = self.config
@@ -180,7 +229,7 @@ class _Compilation:
                 path = self.files.absolute(config["model"], config.entry("model"))
                 if _LIKE_A_REPOSITORY.fullmatch(config["model"]) and not os.path.lexists(path):
                     raise Invalid(f"{path} does not exist", "give a Hugging Face repository as `hf`, not `model`")
-                self.files.need_gguf(path, "a model")
+                self.headers["model"] = [self.files.need_gguf(path, "a model")]
                 return {"model": path}
         elif not config.source.syntax_errors and not config.refused & {"model", "hf"}:
             self.problems.append(config.entry("model").problem("no model is set", 'add model = "/path/to/file.gguf"'))
@@ -189,8 +238,7 @@ class _Compilation:
     def _place_path(self, key: str, entry: Entry, written: str) -> str:
         path = self.files.absolute(written, entry)
         if key in _GGUF_OPTIONS:
-            header = self.files.need_gguf(path, _GGUF_OPTIONS[key])
-            self.draft_is_head |= key == "model-draft" and header.is_draft_head
+            self.headers.setdefault(key, []).append(self.files.need_gguf(path, _GGUF_OPTIONS[key]))
         elif key in _WRITTEN_OPTIONS:
             try:
                 self.files.need(path, READ | WRITE, folder_ok=True)
@@ -200,57 +248,64 @@ class _Compilation:
             self.files.need(path, folder_ok=True)
         return path
 
-    def _user_arguments(self, wishes: Wishes, build: Build, program: Target, pin: pinning.Pin) -> list[Argument]:
+    def _user_arguments(self, wishes: Wishes, build: Build) -> list[Argument]:
         kind = {key: wishes.pop(key) for key in ("spec-type",) if key in wishes}
         arguments = spell_all(wishes, build, self._place_path, self.problems)
         # The draft model's header has been read by now, and it decides the type of speculation.
         wishes.update(kind)
-        options.turn_on_draft(wishes, build, is_head=self.draft_is_head)
+        is_head = any(shards[0].is_draft_head for shards in self.headers.get("model-draft", []))
+        options.turn_on_draft(wishes, build, is_head=is_head)
         kind = {key: wishes[key] for key in ("spec-type",) if key in wishes}
         arguments += spell_all(kind, build, self._place_path, self.problems)
         tried = [argument for argument in arguments if argument.key not in _WRITTEN_OPTIONS]
         # Waking a card takes far longer than the rest, so only arguments that name one get to see it.
-        names_devices = any("device" in item.key or "override-tensor" in item.key for item in tried)
-        target = self._target(program.command, self.files.routes, pin if names_devices else pinning.NONE)
-        with self.blaming(Entry(self.config.source, ("server",), None)):
-            self.problems += self.probes.dry_run(target, build, tried)
+        needs_cards = names_devices(option_values(tried, build, {}))
+        if not (needs_cards and self.card_fault):
+            target = self.sandboxes.probe(
+                self.command, self.files.routes, self.gpus.pin if needs_cards else pinning.NONE
+            )
+            with self.blaming(Entry(self.config.source, ("server",), None)):
+                self.problems += self.probes.dry_run(target, build, tried)
         self.problems += options.environment_problems(self.config, wishes, build)
         defaults = options.defaults(self.config, wishes, build)
         unset = {key: wish for key, wish in defaults.items() if build.options[key].env not in self.env}
         return arguments + spell_all(unset, build, self._place_path, self.problems)
 
-    def _devices(self, wishes: Wishes, build: Build, program: Target, pin: pinning.Pin) -> dict[str, str]:
-        """With --device a missing card is an error. Without it, the model would run on the CPU in silence."""
-        if self.config["gpu"] == "none":
-            return {"device": "none"} if "device" in build and "device" not in wishes else {}
-        if not pin.cards or "device" in wishes or "device" not in build:
-            return {}
-        with self.blaming(self.config.entry("gpu")):
-            listing = self.probes.devices(self._target(program.command, self.program_routes, pin))
-            return {"device": ",".join(pinning.device_names(listing, len(pin.cards)))}
-        return {}
+    def _place(
+        self, given: dict[str, str], build: Build, path: str | None
+    ) -> tuple[pinning.Pin, Placement, dict[str, str]]:
+        """Also the options that llamad adds for it."""
+        gpus, name = self.gpus, self.config.name
+        masks = [self.env.get(mask) for mask in pinning.MASKS]
+        learned = Store(self.layout).learned(name, memory.digest(self.files.stamps, masks))
+        gpus.narrow(given, ran_on_gpu=learned.on_gpu)
+        demand = read_demand(given, self.headers, build)
+        if demand and path and not demand.shape.known:
+            demand = memory.with_measured_cache(demand, path, self._fit_params)
+        trusted = gpus.mapped and "GGML_CUDA_ENABLE_UNIFIED_MEMORY" not in self.env
+        request = self.request = memory.request_for(
+            name, demand, given, gpus.offers, learned, may_choose=gpus.may_choose, trusted=trusted
+        )
+        placement = next((known for known in self.placements if known.basis == request.basis), None)
+        placement = placement or decide(request, [], empty_pools(request.cards, host.memory().total))
+        pin = gpus.pin_for(placement.cards)
+        chosen = dict(placement.options)
+        # With --device a missing card is an error. Without it, the model would run on the CPU in silence.
+        if (pin.names and "rpc" not in given) or self.config["gpu"] == "none":
+            chosen["device"] = ",".join(pin.names) or "none"
+        if "kv-unified-per-slot" in given or "fit-ctx" in given:
+            chosen.pop("ctx-size", None)
+        open_keys = {key for key in chosen if key not in given or key == "n-gpu-layers"}
+        return pin, placement, {key: value for key, value in chosen.items() if key in open_keys and key in build}
 
-    def _sandbox(self, routes: list[Route], pin: pinning.Pin) -> Sandbox:
-        private = [os.path.realpath("/home")]
-        home = os.path.realpath(self.user.home) if self.user and self.user.home else "/"
-        if self.user and home != "/" and os.path.isdir(home) and os.stat(home).st_uid == self.user.uid:
-            private.append(home)  # a home outside /home
-        masks, binds = plan_mounts(routes, private)
-        for source, target, _ in binds if self.layout.systemd else []:
-            if '"' in source + target:  # newer systemd has no way to write it
-                raise Invalid(f"systemd cannot bind {source} into a sandbox", 'take the " out of its path')
-        groups = list(group_ids(["render", "video"])) if pin.devices else []
-        user = self.user.name if self.user else None
-        return Sandbox(user, self.env | pin.env, masks, binds, pin.devices, groups, self.service)
-
-    def _target(self, command: list[str], routes: list[Route], pin: pinning.Pin) -> Target:
-        routes = [route for route in routes if not route.writable]
-        return Target(command, self._sandbox(routes, pin), [stamp(route.real) for route in routes])
-
-    def _final_sandbox(self, pin: pinning.Pin) -> Sandbox:
-        sandbox = self._sandbox(self.files.routes, pin)
-        cache = str(self.layout.cache / self.config.name)
-        env = {"HOME": cache, "XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": f"{cache}/cuda", **sandbox.env}
-        env["XDG_CONFIG_HOME"] = str(self.layout.model_state(self.config.name))
-        service = sorted(sandbox.service, key=lambda directive: directive[0])
-        return replace(sandbox, env=dict(sorted(env.items())), service=service)
+    def _fit_params(self, words: list[str]) -> str:
+        """Its output, or nothing where it does not come with the binary."""
+        tool = os.path.join(os.path.dirname(self.command[0]), "llama-fit-params")
+        try:
+            routes = [
+                trace(path)[0] for path in (tool, *find_libraries(tool, self.env.get("LD_LIBRARY_PATH", "")).files)
+            ]
+            self._refuse_if_replaceable(routes)
+            return self.probes.output(self.sandboxes.probe([tool], self.files.routes + routes, pinning.NONE), words)
+        except Invalid:
+            return ""

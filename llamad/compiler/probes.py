@@ -14,6 +14,7 @@ from typing import Any
 
 from llamad.engine.arguments import Argument
 from llamad.engine.build import Build
+from llamad.engine.devices import Device, parse_devices
 from llamad.engine.failures import cause_in
 from llamad.engine.help import parse_help
 from llamad.plan.launch import Sandbox
@@ -50,6 +51,10 @@ class _Answer:
     out: str
     err: str
 
+    def complaint(self) -> str | None:
+        found = re.search(r"failed to initialize \w+.*|ggml_vulkan: (No devices|Invalid|Error).*", self.err)
+        return found[0][:200] if found else None
+
     def reason(self) -> str:
         lines = [line.strip() for line in self.err.splitlines() if line.strip()]
         return cause_in(lines) or (lines[-1][:200] if lines else f"exit status {self.status}")
@@ -77,10 +82,16 @@ class Probes:
             self._builds[answer] = build
         return self._builds[answer]
 
-    def devices(self, target: Target) -> str:
-        # Not remembered when a card is missing: its driver may only be late.
-        wanted = target.sandbox.env["CUDA_VISIBLE_DEVICES"].count(",")
-        return self._ask(target, ["--list-devices"], keep=lambda answer: f"CUDA{wanted}:" in answer.out).out
+    def devices(self, target: Target) -> tuple[list[Device], str | None]:
+        """And what a backend complained of. That answer is not remembered: a driver may only be late."""
+        answer = self._ask(target, ["--list-devices"], keep=lambda answer: not answer.complaint())
+        devices = parse_devices(answer.out)
+        if answer.status and not devices:
+            raise Inconclusive(f"llama-server cannot list its devices: {answer.reason()}")
+        return devices, answer.complaint()
+
+    def output(self, target: Target, words: list[str]) -> str:
+        return self._ask(target, words).out
 
     def dry_run(self, target: Target, build: Build, arguments: list[Argument]) -> list[Problem]:
         """llama-server stops at its first bad argument, so drop that one and ask again."""

@@ -48,7 +48,12 @@ MODEL = _table(
         server_names=("port",),
     ),
     Setting("host", kinds.HOST, "The address that `port` listens on.", "127.0.0.1", server_names=("host",)),
-    Setting("gpu", kinds.GPU, "The NVIDIA cards that the model may use, in the order written.", "auto"),
+    Setting(
+        "gpu",
+        kinds.GPU,
+        'The cards for the model, in the order of its split. "auto" takes the fastest that has room.',
+        "auto",
+    ),
     Setting("mlock", kinds.BOOLEAN, "Lock the weights that are in host memory, so they are never paged out.", False),
     Setting(
         "user",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from llamad.control.types import ModelStatus, Status
+    from llamad.control.types import GpuStatus, Holder, ModelStatus, Status
 
 UNKNOWN = "-"
 
@@ -29,6 +29,41 @@ def size(count: int | None) -> str:
 
 def rate(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:.1f}"
+
+
+def count(value: int | None) -> str:
+    return UNKNOWN if value is None else str(value)
+
+
+def gpu_index(gpu: GpuStatus) -> str:
+    return ("igpu" if gpu["address"] else "other") if gpu["index"] is None else str(gpu["index"])
+
+
+def sensors(gpu: GpuStatus) -> tuple[str, str, str]:
+    """Load, power and temperature."""
+    load, watts, cap, heat = (
+        UNKNOWN if value is None else f"{value:.0f}"
+        for value in (gpu["load_percent"], gpu["watts"], gpu["watts_cap"], gpu["celsius"])
+    )
+    return (
+        "asleep" if gpu["asleep"] else load + "%" * (load != UNKNOWN),
+        UNKNOWN if watts == cap == UNKNOWN else f"{watts}/{cap} W",
+        heat + "°C" * (heat != UNKNOWN),
+    )
+
+
+def held(holder: Holder) -> int | None:
+    return holder["reserved_bytes"] if holder["used_bytes"] is None else holder["used_bytes"]
+
+
+def cards(model: ModelStatus, status: Status) -> str:
+    indexes = {gpu["uuid"]: gpu_index(gpu) for gpu in status["gpus"]}
+    return ",".join(indexes.get(card, "other") for card in model["gpus"]) or ("cpu" if model["url"] else UNKNOWN)
+
+
+def layers(model: ModelStatus) -> str:
+    """On the GPU, out of all."""
+    return f"{count(model['gpu_layers'])}/{model['layers']}" if model["layers"] else UNKNOWN
 
 
 def slots(model: ModelStatus) -> str:

@@ -23,18 +23,38 @@ class ModelStatus(TypedDict):
     tokens_per_second: float | None
     slots: list[SlotStatus]
     queued: int | None
+    context_size: int | None
+    layers: int | None
+    gpu_layers: int | None
     gpus: list[str]
     vram_bytes: int | None
     ram_bytes: int | None
     locked_bytes: int | None
 
 
+class Holder(TypedDict):
+    name: str
+    used_bytes: int | None
+    reserved_bytes: int | None
+
+
 class GpuStatus(TypedDict):
-    index: int
+    index: int | None
     uuid: str
     name: str
+    vendor: str
+    address: str | None
+    integrated: bool
+    shared: bool
+    asleep: bool
+    problem: str | None
     total_bytes: int | None
     used_bytes: int | None
+    load_percent: int | None
+    watts: float | None
+    watts_cap: float | None
+    celsius: float | None
+    models: list[Holder]
 
 
 class Status(TypedDict):

@@ -6,6 +6,7 @@ import time
 
 from llamad.daemon import preflight
 from llamad.daemon.generator import Generator
+from llamad.daemon.ledger import Ledger
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.runner import Phase, Runner
 from llamad.daemon.state import Model, State
@@ -20,12 +21,17 @@ log = logging.getLogger(__name__)
 _STABLE_SECONDS = 60
 _MAX_BACKOFF_SECONDS = 30
 _MAX_CRASHED_LOADS = 3
+_LATE_CARD_SECONDS = 60
+# For a start that is admitted and then cancelled.
+_CLAIM_SECONDS = 10
 
 
 class Admission:
-    def __init__(self, state: State, runner: Runner, generator: Generator, sync: Sync, lifecycle: Lifecycle) -> None:
+    def __init__(
+        self, state: State, runner: Runner, generator: Generator, sync: Sync, lifecycle: Lifecycle, ledger: Ledger
+    ) -> None:
         self._state, self._runner, self._generator = state, runner, generator
-        self._sync, self._lifecycle = sync, lifecycle
+        self._sync, self._lifecycle, self._ledger = sync, lifecycle, ledger
 
     async def admit(self, name: str) -> Launch | None:
         """None when it is refused, or is running already."""
@@ -37,19 +43,57 @@ class Admission:
             await self._refresh(model)
         if model.alive:
             return None
+        try:
+            await self._judge(model)
+        finally:
+            model.claimed_until = 0 if model.refusal else min(model.claimed_until, time.monotonic() + _CLAIM_SECONDS)
+            self._state.notify()
+        self._lifecycle.begin_run(model)
+        return None if model.refusal else model.launch
+
+    async def _judge(self, model: Model) -> None:
         while True:
             judged = model.launch
             try:
                 await self._back_off(model)
+                await self._wait_for_cards(model)
+                judged = model.launch
                 await self._check(model)
+                judged = await self._place(model) if model.launch == judged else None
                 model.refusal = None
             except Invalid as refusal:
                 model.refusal = str(refusal)
             await self._generator.set_refusal(model)
             if model.launch == judged:  # else an edit or a rollback came in between
-                break
-        self._lifecycle.begin_run(model)
-        return None if model.refusal else model.launch
+                return
+
+    async def _wait_for_cards(self, model: Model) -> None:
+        """A driver can come up well after the first services do."""
+        deadline = self._state.first_started() + _LATE_CARD_SECONDS
+        if model.compiled and model.compiled.card_late and time.time() < deadline:
+            log.info("%s: waiting up to %d s for a card", model.name, deadline - time.time())
+            while model.config and model.compiled and model.compiled.card_late and time.time() < deadline:
+                await asyncio.sleep(0.5)
+                await self._sync.compile_again(model)
+
+    async def _place(self, model: Model) -> Launch | None:
+        """The launch that has the ledger's placement, or None if an edit came first."""
+        for peer in self._ledger.enabled():
+            if peer is not model and peer.compiled and peer.compiled.card_late:
+                await self._sync.compile_again(peer)  # its card may have come with ours
+        launch = model.launch
+        placement = await self._ledger.reserve(model)
+        if not launch or model.launch != launch or not placement or placement == launch.placement:
+            return launch
+        await self._sync.compile_again(model)
+        if model.compiled and model.compiled.card_fault:
+            raise Invalid(model.compiled.card_fault)
+        placed = model.launch
+        if placed and placed.placement and placed.placement.basis != placement.basis:
+            return None
+        # Where its files cannot be written, the earlier ones start, and it is their placement that it holds.
+        model.placement = placed.placement if placed else None
+        return placed
 
     def _is_ending(self, model: Model) -> bool:
         return model.unit.phase is Phase.STOPPING or (model.current is not None and model.acting_on is model.current)
@@ -66,6 +110,8 @@ class Admission:
             raise Invalid(f"there is no {path}", did_you_mean(model.name, known) or 'create it, with model = "FILE"')
         if not model.launch or model.stuck:
             raise Invalid(summary(model.problems) or model.problem() or "its file is still being written")
+        if model.compiled and model.compiled.card_fault:  # the generated files may name another card by now
+            raise Invalid(model.compiled.card_fault)
         while self._port_is_being_left(model):
             await self._state.next_change().wait()
         await preflight.check(model.launch, sandboxed=self._state.layout.systemd)

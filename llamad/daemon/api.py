@@ -32,7 +32,7 @@ class ControlApi:
         self._state, self._sync, self._runner, self._report = state, sync, runner, report
 
     def service(self) -> Service:
-        reading = [self.get_status, self.watch, self.get_setup]
+        reading = [self.get_status, self.watch, self.get_ledger, self.get_setup]
         return Service(INTERFACE, [*reading, self.start, self.stop, self.restart, self.reload, self.logs])
 
     def _authorize(self, peer: Peer) -> None:
@@ -53,6 +53,9 @@ class ControlApi:
     async def watch(self, peer: Peer) -> AsyncGenerator[tuple[Status, bool], None]:
         async for status in self._report.watch():
             yield status, True
+
+    async def get_ledger(self, peer: Peer) -> Reply:
+        return {"pools": await self._report.pools()}
 
     async def get_setup(self, peer: Peer) -> Reply:
         return {"config_dir": str(self._state.layout.config), "systemd": self._state.layout.systemd}

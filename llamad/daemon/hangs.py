@@ -10,7 +10,8 @@ import time
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine.server import NoAnswer, Overdue, Server
-from llamad.hardware import host, nvidia
+from llamad.hardware import host
+from llamad.hardware.machine import MACHINE
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def is_stalled(server: Server, pid: int) -> bool:
             server.requests()
     except Overdue:
         after = host.activity(pid)
-        return after.stopped or not (after.worked_since(before, time.monotonic() - began) or nvidia.works_for(pid))
+        return after.stopped or not (after.worked_since(before, time.monotonic() - began) or MACHINE.works_for(pid))
     except NoAnswer:
         pass
     return False

@@ -8,6 +8,7 @@ from typing import Any
 
 from llamad.control.text import ready_line
 from llamad.daemon.generator import Generator
+from llamad.daemon.ledger import Ledger
 from llamad.daemon.runner import Phase, Runner, RunnerError, Unit
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.tasks import in_thread, spawn
@@ -20,8 +21,8 @@ FAILED = "Failed: "
 
 
 class Lifecycle:
-    def __init__(self, state: State, runner: Runner, generator: Generator) -> None:
-        self._state, self._runner, self._generator = state, runner, generator
+    def __init__(self, state: State, runner: Runner, generator: Generator, ledger: Ledger) -> None:
+        self._state, self._runner, self._generator, self._ledger = state, runner, generator, ledger
 
     def begin_run(self, model: Model) -> None:
         if model.launch:
@@ -32,7 +33,9 @@ class Lifecycle:
         model = self._state.model(name)
         before, model.unit = model.unit, unit
         if model.alive and unit.invocation != before.invocation:
-            model.failure = None
+            model.failure, model.claimed_until = None, 0
+        if before.pid != unit.pid:
+            self._ledger.process_changed(model, ended=bool(before.pid))
         if unit.phase is Phase.FAILED and before.phase is not Phase.FAILED:
             if model.latest and model.latest.stopped_on_purpose:
                 spawn(self._runner.forget_failure(name))  # it needed SIGKILL to end, which is no failure
@@ -108,6 +111,7 @@ class Lifecycle:
         if run.launch.process.mlock and await self._lock_failed(model):
             fix = "allow CAP_IPC_LOCK or raise the limit" if self._state.layout.systemd else "raise `ulimit -l`"
             run.warning = f"mlock failed, so its weights can be paged out; {fix}, and check that they fit in RAM"
+        await self._ledger.measure(model, run)
         self._state.save_run(model)
         line = ready_line(run.launch.served_as, run.launch.endpoint.url, model.problem())
         log.log(logging.WARNING if model.problem() else logging.INFO, "%s: %s", name, line)
@@ -156,6 +160,8 @@ class Lifecycle:
         else:
             output = [] if run and run.loaded_at else await self._runner.output(model.name, unit.invocation)
             cause = failures.explain(model.name, unit.status, output, oom_killed=unit.result == "oom-kill")
+            if cause == failures.OUT_OF_MEMORY and run and self._ledger.distrust(model, run):
+                cause = "it ran out of memory that llamad had thought enough; start it again, and llama.cpp will fit it"
         log.error("%s: failed: %s", model.name, cause)
         if model.unit.invocation == unit.invocation and model.unit.phase is not Phase.STOPPED:
             model.failure = cause

@@ -18,6 +18,7 @@ from llamad.daemon.foreground_runner import ForegroundRunner, Steps
 from llamad.daemon.generator import Generator
 from llamad.daemon.hangs import watch_for_hangs
 from llamad.daemon.hook_api import HookApi
+from llamad.daemon.ledger import Ledger
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.report import Report
 from llamad.daemon.runner import Phase
@@ -64,10 +65,11 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     state = State(layout)
     runner = SystemdRunner() if layout.systemd else ForegroundRunner(layout)
     generator = Generator(state, runner)
-    lifecycle = Lifecycle(state, runner, generator)
+    ledger = Ledger(state, start)
+    lifecycle = Lifecycle(state, runner, generator, ledger)
     probes = Probes(transient.enter if layout.systemd else direct.enter, layout.probe_cache)
     sync = Sync(state, generator, lifecycle, probes)
-    admission = Admission(state, runner, generator, sync, lifecycle)
+    admission = Admission(state, runner, generator, sync, lifecycle, ledger)
     stopping = asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -76,6 +78,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
 
     watcher = Watcher(layout.config, lambda paths: spawn(sync.rescan(paths)), stopping)
 
+    state.first_started()
     generator.adopt()
     await runner.open(lifecycle.unit_changed, [name for name, model in state.models.items() if model.run])
     servers = []
@@ -87,7 +90,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         runner.steps = Steps(admission.admit, lifecycle.loaded, lifecycle.ended)
     spawn(watcher.run())
     await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
-    control = ControlApi(state, sync, generator, lifecycle, runner, Report(state)).service()
+    control = ControlApi(state, sync, generator, lifecycle, runner, Report(state, ledger)).service()
     servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))
     spawn(_tell_systemd(state))
     spawn(sync.follow_inputs())

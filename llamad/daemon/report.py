@@ -5,22 +5,26 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator
 
-from llamad.control.types import GpuStatus, ModelStatus, SlotStatus, Status
+from llamad.control.types import ModelStatus, SlotStatus, Status
+from llamad.daemon.ledger import Ledger
 from llamad.daemon.runner import Phase
 from llamad.daemon.sampler import Sampler
 from llamad.daemon.state import Model, State
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine.life import POLL_SECONDS
-from llamad.hardware import host, nvidia
-from llamad.problems import Invalid
+from llamad.hardware import host
+from llamad.hardware.machine import MACHINE
+from llamad.hardware.nvidia import Reading
+from llamad.hardware.status import gpu_statuses
+from llamad.plan.cards import Card
 
 
 class Report:
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, ledger: Ledger) -> None:
+        self._state, self._ledger = state, ledger
         self._samplers: dict[str, Sampler] = {}  # by invocation
-        self._cards: list[nvidia.Usage] = []
-        self._cards_problem: str | None = None
+        self._cards: list[Card] = []
+        self._readings: dict[str, Reading] = {}
         self._cards_read: asyncio.Task[None] | None = None
         self._cards_due = 0.0
 
@@ -31,15 +35,15 @@ class Report:
             if (run := model.current) and run.loaded_at and model.unit.pid
         }
         await asyncio.gather(self._refresh_cards(), *(sampler.refresh() for sampler in self._samplers.values()))
-        total, used = host.memory()
+        total, used, _ = host.memory()
         problems = [problem.sentence() for problem in self._state.problems]
         return Status(
             config_dir=str(self._state.layout.config),
             models=[self.model(model) for model in self._state.listed()],
-            gpus=[_gpu(usage) for usage in self._cards],
+            gpus=gpu_statuses(self._cards, self._readings, self._ledger.residents()),
             ram_total_bytes=total,
             ram_used_bytes=used,
-            problems=problems + ([self._cards_problem] if self._cards_problem else []),
+            problems=problems + ([MACHINE.fault] if MACHINE.fault else []),
         )
 
     async def watch(self) -> AsyncGenerator[Status, None]:
@@ -53,20 +57,29 @@ class Report:
             await asyncio.sleep(0.05)  # one start is a burst of changes
 
     async def _refresh_cards(self) -> None:
-        if (
-            nvidia.present()
-            and time.monotonic() >= self._cards_due
-            and (not self._cards_read or self._cards_read.done())
-        ):
+        if time.monotonic() >= self._cards_due and (not self._cards_read or self._cards_read.done()):
             self._cards_read = spawn(self._read_cards())
             await asyncio.wait([self._cards_read], timeout=2)
 
     async def _read_cards(self) -> None:
-        try:
-            self._cards, self._cards_problem = await in_thread(nvidia.usage), None
-        except Invalid as fault:
-            self._cards, self._cards_problem = [], str(fault)
+        cards = await self._ledger.cards()
+        pids = [resident.pid for resident in self._ledger.residents() if resident.pid]
+        self._cards, self._readings = cards, await in_thread(MACHINE.read, cards, pids) if cards else {}
         self._cards_due = time.monotonic() + 1
+
+    async def pools(self) -> list[dict[str, object]]:
+        return [
+            {
+                "id": key,
+                "other_bytes": pool.others,
+                "swap_bytes": pool.swap,
+                "models": [
+                    {"name": name, "reserved_bytes": total, "firm_bytes": firm}
+                    for name, (total, firm) in pool.held.items()
+                ],
+            }
+            for key, pool in (await self._ledger.pools(await self._ledger.cards())).items()
+        ]
 
     def model(self, model: Model) -> ModelStatus:
         run, pid = model.current, model.unit.pid
@@ -84,8 +97,10 @@ class Report:
             for slot in (sampler.slots if sampler else [])
         ]
         unknown_rate = not slots or (not rates and any(slot["phase"] == "decode" for slot in slots))
-        held = {usage.card.uuid: usage.by_process[pid] for usage in self._cards if pid in usage.by_process}
-        resident, locked = host.process_memory(pid) if pid else (None, None)
+        held = {card: found.by_process[pid] for card, found in self._readings.items() if pid in found.by_process}
+        memory = host.process_memory(pid) if pid else None
+        placement = launch.placement if launch else None
+        moved_by_server = run and run.spill and placement and "fit" not in placement.options
         return ModelStatus(
             name=model.name,
             state=_state_word(model, sampler),
@@ -98,10 +113,13 @@ class Report:
             tokens_per_second=None if unknown_rate else round(sum(rates.values()), 1),
             slots=slots,
             queued=sampler.queued if sampler else None,
+            context_size=slots[0]["context_size"] if slots else placement.context if placement else None,
+            layers=placement.layers if placement else None,
+            gpu_layers=placement.gpu_layers if placement and not moved_by_server else None,
             gpus=(launch.gpus if launch else []) or list(held),
             vram_bytes=sum(held.values()) if held else None,
-            ram_bytes=resident,
-            locked_bytes=locked,
+            ram_bytes=memory.resident if memory else None,
+            locked_bytes=memory.locked if memory else None,
         )
 
 
@@ -117,8 +135,3 @@ def _state_word(model: Model, sampler: Sampler | None) -> str:
     if phase is Phase.STOPPING and model.unit.result != "success":
         return Phase.FAILED.value
     return "invalid" if phase is Phase.STOPPED and not model.launch and model.problem() else phase.value
-
-
-def _gpu(usage: nvidia.Usage) -> GpuStatus:
-    card = usage.card
-    return GpuStatus(index=card.index, uuid=card.uuid, name=card.name, total_bytes=usage.total, used_bytes=usage.used)

@@ -13,6 +13,7 @@ from llamad.daemon.runner import Phase, Unit
 from llamad.generated import Rejection, write
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
+from llamad.plan.placement import Placement, Request
 from llamad.problems import Problem, summary
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,12 @@ class Run:
     warning: str | None = None
     stopped_on_purpose: bool = False
     hung: bool = False
+    measured: dict[str, int] = field(default_factory=dict)  # bytes on each card, once it had loaded
+    spill: str | None = None
+
+    def problem(self) -> str | None:
+        on_cpu = self.launch.why_cpu and f'it runs on the CPU, because {self.launch.why_cpu}, or set gpu = "none"'
+        return on_cpu or self.spill or self.warning
 
 
 @dataclass(eq=False)
@@ -50,6 +57,10 @@ class Model:
     deferred: Launch | None = None  # to be generated once the running process has ended
     rejection: Rejection | None = None
     removing: asyncio.Task[None] | None = None
+    # Its place in the ledger.
+    placement: Placement | None = None  # from its latest admission
+    claimed_until: float = 0  # between its admission and its start
+    left: tuple[float, list[str]] = (0, [])  # when its process ended, and on which cards
     # What runs.
     unit: Unit = field(default_factory=Unit)
     run: Run | None = None
@@ -74,6 +85,11 @@ class Model:
         return self.latest if self.alive else None
 
     @property
+    def request(self) -> Request | None:
+        """What its generated launch asks of the ledger."""
+        return self.compiled.request(self.launch) if self.compiled else None
+
+    @property
     def restart_pending(self) -> bool:
         wanted = self.deferred or self.launch
         return bool(self.current and wanted and wanted.calls_for_restart(self.current.launch))
@@ -89,7 +105,7 @@ class Model:
                 f"rolled back to its previous settings, because the new ones failed: {self.rejection.cause} "
                 f"(`llamad restart {self.name}` tries them again)"
             )
-        return self.failure or sentence or (self.current.warning if self.current else None)
+        return self.failure or sentence or (self.current.problem() if self.current else None)
 
     def outdated(self) -> str | None:
         if not (run := self.current):
@@ -122,6 +138,13 @@ class State:
 
     def next_change(self) -> asyncio.Event:
         return self._changed
+
+    def first_started(self) -> float:
+        """When the first daemon of this boot did."""
+        mark = self.layout.runtime / "first-start"
+        with contextlib.suppress(OSError):
+            mark.touch(exist_ok=False)
+        return mark.stat().st_mtime if mark.exists() else 0
 
     def _run_file(self, name: str) -> Path:
         return self.layout.runtime / "runs" / f"{name}.json"

@@ -59,6 +59,11 @@ class Sync:
         """Bring one model up to date, whatever the others are waiting for."""
         await self.rescan(afresh=True, only=name)
 
+    async def compile_again(self, model: Model) -> None:
+        if model.config:
+            model.config = replace(model.config)  # a new object, so that a compile under way goes round again
+            await self._finish([self._recompile(model)])
+
     async def _finish(self, models: list[Model]) -> None:
         while True:
             if pending := [model.compiling for model in models if model.compiling and not model.stuck]:
@@ -157,15 +162,24 @@ class Sync:
 
     def _compile_now(self, model: Model, config: ModelConfig) -> tuple[Compiled, Launch | None]:
         last_good, rejection = model.launch, model.rejection
+        launches = [model.current and model.current.launch, last_good]
+        placements = list(filter(None, [model.placement, *(launch.placement for launch in launches if launch)]))
         try:
-            compiled = compile_model(config, self._layout, self._probes)
+            compiled = compile_model(config, self._layout, self._probes, placements)
             if not last_good or (compiled.launch and not rejection):
                 return compiled, None
             text, host_text = last_good.texts
             source = Source.parse(Path(last_good.source), text)
             settings = ModelConfig.read(model.name, source, self._host_of(host_text).defaults)
-            kept = compile_model(settings, self._layout, self._probes)
-            both = replace(compiled, missing=compiled.missing + kept.missing, inputs=compiled.inputs | kept.inputs)
+            kept = compile_model(settings, self._layout, self._probes, placements)
+            both = replace(
+                compiled,
+                missing=compiled.missing + kept.missing,
+                inputs=compiled.inputs | kept.inputs,
+                requests=compiled.requests | kept.requests,
+                card_fault=kept.card_fault,  # what starts is the last good version
+                card_late=kept.card_late,
+            )
             return both, kept.launch
         except Exception as error:  # a fault of ours in one file must not stop the others
             log.exception("%s: internal error", model.name)
@@ -190,9 +204,8 @@ class Sync:
         model.doubts = model.doubts + 1 if model.compiled and model.compiled.inconclusive else 0
         retry = model.doubts.bit_count() == 1  # after 1, 2, 4, 8… rounds: each try runs the binary
         unwritten = self._generator.could_not_write(model) or (model.deferred and not model.current)
-        if model.config and (changed or retry or unwritten):
-            model.config = replace(model.config)  # a new object, so that a compile under way goes round again
-            await self._finish([self._recompile(model)])
+        if changed or retry or unwritten:
+            await self.compile_again(model)
 
     async def _remove(self, model: Model) -> None:
         await asyncio.sleep(_DELETE_GRACE_SECONDS)

@@ -3,6 +3,7 @@
 import re
 import signal
 
+OUT_OF_MEMORY = "it ran out of memory while loading; lower ctx-size or n-gpu-layers, or stop another model"
 # The first that matches wins, so causes stand above their consequences.
 _CAUSES = [
     (
@@ -17,7 +18,7 @@ _CAUSES = [
     (r'error while handling argument "(.+?)": (.*)', "{0} was refused ({1}); run `llamad check`"),
     (
         r"out of memory|failed to allocate|unable to allocate|bad_alloc|ErrorOutOfDeviceMemory|insufficient memory",
-        "it ran out of memory while loading; lower ctx-size or n-gpu-layers, or stop another model",
+        OUT_OF_MEMORY,
     ),
     (r"unknown model architecture: '(.*?)'", "this build does not know the architecture {0}; use a newer llama.cpp"),
     (r"(?i)V cache.*requires flash", 'a quantized V cache needs flash attention; set flash-attn = "on"'),

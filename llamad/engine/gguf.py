@@ -1,4 +1,4 @@
-"""Enough of a GGUF header to know that a file is whole.
+"""Enough of a GGUF header to know that a file is whole, and what shape its model has.
 
 The gguf package builds every token of the vocabulary, which takes seconds.
 """
@@ -7,6 +7,7 @@ import math
 import os
 import re
 import struct
+import sys
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -15,6 +16,8 @@ from llamad.problems import Invalid
 MAX_HEADER_BYTES = 256 << 20
 MAX_ITEMS = 4_000_000  # keys, tensors and strings together; a large vocabulary has a million
 MAX_ENTRIES = 65_536  # keys or tensors
+MAX_LAYERS = 1024
+_MAX_NAME = 128  # of a key or a tensor that is kept
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 # ggml type -> (weights in a block, bytes in a block)
@@ -29,7 +32,10 @@ _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _DOWNLOAD_AGAIN = "download it again, or wait until the copy has finished"
 
 
-@dataclass(frozen=True)
+Value = int | str | tuple[int, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
 class Header:
     architecture: str
     kind: str  # a model, a projector or an adapter
@@ -37,6 +43,9 @@ class Header:
     shard_index: int
     # Heads that predict for a larger model; llama-server picks their kind of speculation itself.
     is_draft_head: bool
+    values: dict[str, Value]  # the architecture's own keys, without its name in front
+    vocabulary: int
+    tensors: dict[str, int]  # bytes
 
 
 class _Damaged(Exception):
@@ -49,7 +58,7 @@ class _Reader:
         self._size = size
         self._buffer = b""
         self._start = 0  # the file offset of the buffer
-        self._items = 0
+        self._items = self._numbers = 0
         self.position = 0
 
     def _fill(self, count: int) -> int:
@@ -95,7 +104,8 @@ class _Reader:
                 count -= 1
             self.position = self._start + at
 
-    def value(self, key: str) -> int | str | None:
+    def value(self, key: str) -> Value:
+        """Of a list of strings, its length. Of other lists, only those that can hold a number for each layer."""
         kind = self.number("I")
         if kind in _SCALARS:
             return self.number(_SCALARS[kind])
@@ -106,10 +116,15 @@ class _Reader:
         elif kind != _ARRAY:
             raise _Damaged
         elif (kind := self.number("I")) == _STRING:
-            self.skip_strings(self.count(MAX_ITEMS))
+            self.skip_strings(count := self.count(MAX_ITEMS))
+            return count
         elif kind in _SCALARS:
             length = self.number("Q")
-            self.position += length * struct.calcsize(f"<{_SCALARS[kind]}")
+            size = length * struct.calcsize(f"<{_SCALARS[kind]}")
+            if length <= MAX_LAYERS and self._numbers + length <= MAX_ENTRIES:
+                self._numbers += length
+                return struct.unpack(f"<{length}{_SCALARS[kind]}", self.take(size))
+            self.position += size
         else:
             raise _Damaged
         return None
@@ -122,7 +137,7 @@ def read_header(path: str) -> Header:
         if not (start := file.read(64)).startswith(b"GGUF"):
             raise _not_gguf(path, start)
         try:
-            header, needed = _parse(_Reader(file, size))
+            header, needed = _parse(_Reader(file, size), size)
         except EOFError:
             raise Invalid(f"{path} is cut short: it ends inside its header", _DOWNLOAD_AGAIN) from None
         except _Damaged:
@@ -142,7 +157,7 @@ def _not_gguf(path: str, start: bytes) -> Invalid:
     return Invalid(f"{path} is not a GGUF file", "use a .gguf of the model, or convert it with llama.cpp")
 
 
-def _parse(reader: _Reader) -> tuple[Header, int]:
+def _parse(reader: _Reader, size: int) -> tuple[Header, int]:
     reader.take(4)
     if not 2 <= reader.number("I") <= 16:
         raise _Damaged
@@ -151,17 +166,19 @@ def _parse(reader: _Reader) -> tuple[Header, int]:
     for _ in range(keys):
         key = reader.name()
         value = reader.value(key)
-        if key.startswith(("general.", "split.")):
+        if len(key) <= _MAX_NAME:
             values[key] = value
-    end, predicts = 0, False
+    end, sizes, offsets = 0, {}, {}
     for _ in range(tensors):
-        predicts |= ".nextn.eh_proj" in reader.name()
+        name = sys.intern(reader.name()[:_MAX_NAME])  # most models have the same names
         if (dimensions := reader.number("I")) > 4:
             raise _Damaged
         weights = math.prod([reader.number("Q") for _ in range(dimensions)])
         # Of a fork's own type we know only that it takes some room.
         block, block_bytes = _BLOCKS.get(reader.number("I"), (weights or 1, 1))
-        end = max(end, reader.number("Q") + weights // block * block_bytes)
+        sizes[name] = weights // block * block_bytes
+        offsets[name] = reader.number("Q")
+        end = max(end, offsets[name] + sizes[name])
     alignment, shards, index = (values.get(key, 0) for key in ("general.alignment", "split.count", "split.no"))
     if not (isinstance(alignment, int) and isinstance(shards, int) and isinstance(index, int)):
         raise _Damaged
@@ -174,7 +191,15 @@ def _parse(reader: _Reader) -> tuple[Header, int]:
         if values.get("general.type") == "adapter"
         else "a model"
     )
-    header = Header(architecture, kind, max(shards, 1), index, predicts or architecture in ("dflash", "eagle3"))
+    predicts = architecture in ("dflash", "eagle3") or any(".nextn.eh_proj" in name for name in sizes)
+    own = {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{architecture}.")}
+    tokens = values.get("tokenizer.ggml.tokens") or own.get("vocab_size")
+    # A tensor of an unknown type reaches to the next one.
+    starts = sorted(offsets.values())
+    gaps = {at: then - at for at, then in zip(starts, [*starts[1:], size - reader.position - padding], strict=False)}
+    sizes = {name: max(gaps[offsets[name]], 0) if found == 1 else found for name, found in sizes.items()}
+    vocabulary = tokens if isinstance(tokens, int) else 0
+    header = Header(architecture, kind, max(shards, 1), index, predicts, own, vocabulary, sizes)
     return header, reader.position + padding + end
 
 

@@ -1,38 +1,58 @@
 """Host memory, and what one process uses of it."""
 
 import contextlib
-import math
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 
-def memory() -> tuple[int, int]:
-    """Total and used bytes."""
-    found = psutil.virtual_memory()
-    return found.total, found.total - found.available
+class Memory(NamedTuple):
+    total: int
+    used: int
+    swap: int
 
 
-def process_memory(pid: int) -> tuple[int | None, int | None]:
-    """Resident and locked bytes. psutil has no VmLck."""
+class ProcessMemory(NamedTuple):
+    resident: int
+    locked: int
+    private: int  # what counts as used: a mapped file does not, unless it is locked
+
+
+def _sizes(path: str) -> dict[str, int]:
+    return {name: int(size) * 1024 for name, size in re.findall(r"(?m)^(\w+):\s+(\d+) kB", _text(path))}
+
+
+def _text(path: str) -> str:
     try:
-        status = Path(f"/proc/{pid}/status").read_bytes()
+        return Path(path).read_bytes().decode(errors="replace")
     except OSError:
-        return None, None
-    sizes = {name: int(size) * 1024 for name, size in re.findall(rb"(?m)^Vm(RSS|Lck):\s+(\d+) kB", status)}
-    return sizes.get(b"RSS"), sizes.get(b"Lck")
+        return ""
+
+
+def memory() -> Memory:
+    found = psutil.virtual_memory()
+    # ZFS gives its cache back when memory is needed, but the kernel does not count that as available.
+    arc = dict(re.findall(r"(?m)^(size|c_min) +4 +(\d+)", _text("/proc/spl/kstat/zfs/arcstats")))
+    spare = max(int(arc.get("size", 0)) - int(arc.get("c_min", 0)), 0)
+    return Memory(found.total, max(found.total - found.available - spare, 0), _sizes("/proc/meminfo")["SwapFree"])
+
+
+def process_memory(pid: int) -> ProcessMemory | None:
+    """psutil has no VmLck."""
+    if "VmRSS" not in (sizes := _sizes(f"/proc/{pid}/status")):
+        return None
+    return ProcessMemory(sizes["VmRSS"], sizes["VmLck"], sizes["RssAnon"] + min(sizes["VmLck"], sizes["RssFile"]))
 
 
 def locked_memory(pid: int) -> tuple[int | None, float]:
     """Locked bytes, and the limit on them, which is 0 when there is none."""
-    try:
-        limit = re.search(r"Max locked memory\s+(\d+)", Path(f"/proc/{pid}/limits").read_text())
-    except OSError:
-        return None, math.inf
-    return process_memory(pid)[1], int(limit[1]) if limit else 0
+    limit = re.search(r"Max locked memory\s+(\d+)", _text(f"/proc/{pid}/limits"))
+    found = process_memory(pid)
+    return found.locked if found else None, int(limit[1]) if limit else 0
 
 
 @dataclass(frozen=True)

@@ -5,23 +5,30 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from llamad.plan.pinning import Card
+from llamad.hardware import host
+from llamad.plan.cards import NVIDIA, Card
 from llamad.problems import Invalid
 
 
 @dataclass(frozen=True)
-class Usage:
-    card: Card
-    total: int | None
-    used: int | None
-    by_process: dict[int, int]
+class Reading:
+    """Of a card of any maker. None is not known."""
+
+    used: int | None = None
+    load: int | None = None
+    watts: float | None = None
+    watts_cap: float | None = None
+    celsius: float | None = None
+    by_process: dict[int, int] = field(default_factory=dict)
+    asleep: bool = False
 
 
 @contextlib.contextmanager
 def _nvml() -> Iterator[Any]:
+    """Opening it wakes no card. Getting a card's handle does."""
     import pynvml
 
     try:
@@ -36,66 +43,76 @@ def _nvml() -> Iterator[Any]:
         raise Invalid(f"the NVIDIA driver does not answer ({error})", "check `nvidia-smi`") from None
 
 
-def _devices(nvml: Any) -> list[tuple[Card, Any]]:
-    handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
-    by_address = {nvml.nvmlDeviceGetPciInfo(handle).busId.lower()[-12:]: handle for handle in handles}
-    devices = []
-    for index, (address, handle) in enumerate(sorted(by_address.items())):
-        uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-        devices.append((Card(index, uuid, address, name, nvml.nvmlDeviceGetMinorNumber(handle)), handle))
-    return devices
-
-
-def cards() -> list[Card]:
-    """In PCI order. Raises Invalid when the driver is missing or broken."""
-    with _nvml() as nvml:
-        return [card for card, _ in _devices(nvml)]
-
-
-def present() -> bool:
-    return os.path.exists("/dev/nvidiactl") or os.path.exists("/proc/driver/nvidia")
-
-
-def usage() -> list[Usage]:
-    if not present():
-        return []
-    with _nvml() as nvml:
-        return [_usage(nvml, card, handle) for card, handle in _devices(nvml)]
-
-
-def _usage(nvml: Any, card: Card, handle: Any) -> Usage:
-    def optional(query: Callable[..., Any], *arguments: Any) -> Any:
+def _optional(nvml: Any, handle: Any) -> Callable[..., Any]:
+    def ask(name: str, *arguments: Any) -> Any:
         try:
-            return query(handle, *arguments)
+            return getattr(nvml, f"nvmlDeviceGet{name}")(handle, *arguments)
         except nvml.NVMLError:
             return None
 
+    return ask
+
+
+def present() -> bool:
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/proc/driver/nvidia", "/usr/lib/wsl/lib/libnvidia-ml.so.1")))
+
+
+def cards(addresses: list[str] | None) -> list[Card]:
+    """Those at these addresses that answer, or all. Raises Invalid when the driver is missing or broken."""
+    found = []
+    with _nvml() as nvml:
+        for key in range(nvml.nvmlDeviceGetCount()) if addresses is None else addresses:
+            with contextlib.suppress(nvml.NVMLError):  # a container may be denied one card, and a card may be lost
+                by = nvml.nvmlDeviceGetHandleByIndex if addresses is None else nvml.nvmlDeviceGetHandleByPciBusId
+                found.append(_card(nvml, by(key)))
+    return found
+
+
+def _card(nvml: Any, handle: Any) -> Card:
+    ask = _optional(nvml, handle)
+    memory = ask("MemoryInfo", nvml.nvmlMemory_v2)
+    total = memory.total - memory.reserved if memory else getattr(ask("MemoryInfo"), "total", None)
+    return Card(
+        NVIDIA,
+        nvml.nvmlDeviceGetPciInfo(handle).busId.lower()[-12:],
+        nvml.nvmlDeviceGetName(handle),
+        nvml.nvmlDeviceGetUUID(handle),
+        # One with no memory to report, such as a DGX Spark, uses the host's.
+        total=total or host.memory().total,
+        integrated=not total,
+        shared=not total,
+        bandwidth=(ask("MaxClockInfo", nvml.NVML_CLOCK_MEM) or 0) * 2 * (ask("MemoryBusWidth") or 0) / 8000,
+        minor=ask("MinorNumber"),
+    )
+
+
+def read(awake: list[Card], *, sensors: bool) -> dict[str, Reading]:
+    found = {}
+    with _nvml() as nvml:
+        for card in awake:
+            with contextlib.suppress(nvml.NVMLError):
+                found[card.id] = _read(nvml, nvml.nvmlDeviceGetHandleByPciBusId(card.address), sensors)
+    return found
+
+
+def _read(nvml: Any, handle: Any, sensors: bool) -> Reading:
+    ask = _optional(nvml, handle)
     # Version 1 counts the driver's reserve as used.
-    memory = optional(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2)
+    used = getattr(ask("MemoryInfo", nvml.nvmlMemory_v2) or ask("MemoryInfo"), "used", None)
     by_process = {
         process.pid: process.usedGpuMemory
-        for query in (nvml.nvmlDeviceGetGraphicsRunningProcesses, nvml.nvmlDeviceGetComputeRunningProcesses)
-        for process in optional(query) or []
+        for kind in ("Graphics", "Compute")
+        for process in ask(f"{kind}RunningProcesses") or []
         if process.usedGpuMemory is not None
     }
-    return Usage(card, memory.total if memory else None, memory.used if memory else None, by_process)
-
-
-def works_for(pid: int) -> bool:
-    """Whether a card on which this process holds memory is computing. NVML cannot say for whom."""
-    if present():
-        with contextlib.suppress(Invalid), _nvml() as nvml:
-            held = [handle for card, handle in _devices(nvml) if pid in _usage(nvml, card, handle).by_process]
-            return any(nvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in held)
-    return False
+    if not sensors:
+        return Reading(used, by_process=by_process)
+    watts, cap = (value and value / 1000 for value in (ask("PowerUsage"), ask("EnforcedPowerLimit")))
+    load = getattr(ask("UtilizationRates"), "gpu", None)
+    return Reading(used, load, watts, cap, ask("Temperature", nvml.NVML_TEMPERATURE_GPU), by_process)
 
 
 def create_nodes() -> None:
     """CUDA makes its device nodes through a setuid helper, which a sandbox cannot run. With none, it uses the CPU."""
-    if not present():
-        return
-    if not os.path.exists("/dev/nvidiactl"):
-        with contextlib.suppress(Invalid):
-            cards()  # NVML makes those of the cards
-    if not os.path.exists("/dev/nvidia-uvm") and (helper := shutil.which("nvidia-modprobe")):
+    if present() and not os.path.exists("/dev/nvidia-uvm") and (helper := shutil.which("nvidia-modprobe")):
         subprocess.run([helper, "-u", "-c", "0"], check=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 from llamad.engine.server import Endpoint
 from llamad.plan.claims import Claim
+from llamad.plan.placement import Placement
 
 API_KEYS = "api-keys"
 TLS_KEY = "tls-key"
@@ -53,6 +54,8 @@ class Launch:
     shares_port: bool  # older builds bind with SO_REUSEPORT alone
     mounts: list[str]
     gpus: list[str]
+    placement: Placement | None = None
+    why_cpu: str | None = None  # on a machine that has a card
 
     @property
     def api_key(self) -> str | None:
@@ -87,6 +90,7 @@ class Launch:
             for rows in ("binds", "service"):
                 sandbox[rows] = [tuple(row) for row in sandbox[rows]]
             data["process"] = Process(**process | {"sandbox": Sandbox(**sandbox)})
-            return cls(**data | {"endpoint": Endpoint(*data["endpoint"])})
-        except (LookupError, TypeError) as error:
+            placement = data.get("placement") and Placement.from_data(data["placement"])
+            return cls(**data | {"endpoint": Endpoint(*data["endpoint"]), "placement": placement})
+        except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"not a launch: {error}") from error

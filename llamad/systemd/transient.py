@@ -13,7 +13,8 @@ _MARK = "# Sandbox."
 # The user's directives that change what a binary can see. The others are about the running service.
 _FOR_PROBES = (
     "BindPaths", "BindReadOnlyPaths", "DeviceAllow", "DevicePolicy", "Environment", "EnvironmentFile",
-    "PrivateDevices", "ProtectHome", "SupplementaryGroups", "SystemCallFilter",
+    "InaccessiblePaths", "PrivateDevices", "ProtectHome", "SupplementaryGroups", "SystemCallFilter",
+    "TemporaryFileSystem",
 )  # fmt: skip
 
 

@@ -52,8 +52,8 @@ def row(what, *figures):
 
 
 def start_against_bare():
-    def bare():
-        options = ["-m", MODEL, "-c", "512", "-t", "1", "--port", "8999", "--metrics", "--threads-http", "32"]
+    def bare(*more):
+        options = [*more, "-m", MODEL, "-c", "512", "-t", "1", "--port", "8999", "--metrics", "--threads-http", "32"]
         servers.append(subprocess.Popen(["llama-server", *options], stderr=subprocess.DEVNULL))
         until(lambda: healthy(8999) or time.sleep(0.002))
 
@@ -67,12 +67,13 @@ def start_against_bare():
     ours = ("ExecStartPost=", "ExecStop", "Wants=", "After=")
     Path("/run/systemd/system/floor@.service").write_text("".join(line for line in lines if not line.startswith(ours)))
     run("systemctl", "daemon-reload")
-    servers, alone, sandboxed, as_unit = [], [], [], []
+    servers, alone, unfitted, sandboxed, as_unit = [], [], [], [], []
     for _ in range(2 * ROUNDS):  # in turns, so that all see the same noise
-        alone.append(timed(bare))
-        servers[-1].terminate()
-        servers[-1].wait()
-        time.sleep(0.1)
+        for times, more in [(alone, []), (unfitted, ["--fit", "off"])]:
+            times.append(timed(bare, *more))
+            servers[-1].terminate()
+            servers[-1].wait()
+            time.sleep(0.1)
         sandboxed.append(timed(without_hooks))
         run("systemctl", "stop", "floor@m0")
         time.sleep(0.1)
@@ -81,8 +82,9 @@ def start_against_bare():
         time.sleep(0.1)
     floor = statistics.median(alone)
     print("| Until the model answers | Median |\n|---|---|")
-    row("Bare llama-server", f"{floor:.0f} ms")
+    row("Bare llama-server, with the options in the TOML file", f"{floor:.0f} ms")
     for what, times in [
+        ("Bare llama-server, with llamad's `--fit off` as well", unfitted),
         ("The same unit and sandbox, with nothing of llamad", sandboxed),
         ("`systemctl start`", as_unit),
     ]:
@@ -128,6 +130,9 @@ def with_models(count):
         "Save to applied": f"{save_to_applied(count):.0f} ms",
         "`llamad status`": f"{median(run, 'llamad', 'status'):.0f} ms",
         "`llamad-top --once`": f"{median(run, 'llamad-top', '--once', rounds=5):.0f} ms",
+        "`llamad gpus`": f"{median(run, 'llamad', 'gpus', rounds=5):.0f} ms",
+        "`llamad fit NAME`": f"{median(run, 'llamad', 'fit', 'm1', rounds=5):.0f} ms",
+        "`llamad fit FILE`": f"{median(run, 'llamad', 'fit', MODEL, rounds=5):.0f} ms",
         "`llamad check NAME`": f"{median(run, 'llamad', 'check', 'm1', rounds=5):.0f} ms",
         "`llamad check`": f"{median(run, 'llamad', 'check', rounds=5):.0f} ms",
         "`systemctl restart llamad`": f"{median(run, 'systemctl', 'restart', 'llamad', rounds=5):.0f} ms",

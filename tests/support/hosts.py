@@ -48,7 +48,11 @@ def _root(suite):
         draft = root.with_suffix(".part")
         shutil.rmtree(draft, ignore_errors=True)
         draft.parent.mkdir(parents=True, exist_ok=True)
-        packages = _PACKAGES + (",llama.cpp-tools" if suite == "forky" else "")
+        packages = _PACKAGES + (
+            ",llama.cpp-tools,llama.cpp-tools-extra,libggml0-backend-vulkan,mesa-vulkan-drivers"
+            if suite == "forky"
+            else ""
+        )
         options = ["--quiet", "--variant=apt", f"--include={packages}", '--aptopt=Acquire::Check-Valid-Until "false"']
         subprocess.run(["mmdebstrap", *options, suite, draft], check=True)
         draft.rename(root)
@@ -139,7 +143,7 @@ class Host:
     def sh(self, script, user=None, stdin="", timeout=180):
         done = self.run(script, user, stdin, timeout)
         if done.returncode:
-            journal = self.run("journalctl --no-pager --no-hostname -n 40 -u 'llamad*'").stdout
+            journal = self.run("journalctl --no-hostname -u 'llamad*' | grep -v pids.max | tail -n 30").stdout
             raise AssertionError(f"{script}\nexit {done.returncode}\n{done.stdout}{done.stderr}\n{journal}")
         return done.stdout
 

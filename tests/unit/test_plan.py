@@ -1,6 +1,5 @@
 import itertools
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,14 +7,7 @@ from llamad.engine.rates import Reading, decode_rates
 from llamad.engine.server import Endpoint, Slot, _slot
 from llamad.plan.claims import Claim, settle
 from llamad.plan.mounts import Route, plan_mounts
-from llamad.plan.pinning import Card, pin
-from llamad.problems import Invalid
 
-CARDS = [
-    Card(0, "GPU-aa11", "0000:01:00.0", "NVIDIA GeForce RTX 3090 Ti", 2),
-    Card(1, "GPU-aa22", "0000:0a:00.0", "NVIDIA GeForce RTX 3090", 0),
-    Card(2, "GPU-bb33", "0000:0b:00.0", "Tesla P40", 1),
-]
 claims = st.builds(
     Claim,
     st.builds(Endpoint, st.sampled_from(["127.0.0.1", "127.0.0.2", "0.0.0.0"]), st.sampled_from([None, 1, 2, 3])),
@@ -42,21 +34,6 @@ def test_the_holder_keeps_its_port_and_two_models_can_trade():
     one, two = (Claim(Endpoint("127.0.0.1", port), []) for port in (1, 2))
     assert list(settle({"new": one, "old": one}, {"old": one})) == ["new"]
     assert settle({"a": two, "b": one}, {"a": one, "b": two}) == {}
-
-
-@given(st.permutations(CARDS), st.integers(1, 3), st.sampled_from(["index", "uuid", "address"]))
-def test_a_pin_keeps_the_order_written(order, count, by):
-    chosen = order[:count]
-    pinned = pin([getattr(card, by) for card in chosen], CARDS)
-    assert pinned.env["CUDA_VISIBLE_DEVICES"].split(",") == [card.uuid for card in chosen]
-    assert [node for node in pinned.devices if node[-1].isdigit()] == [f"/dev/nvidia{card.minor}" for card in chosen]
-
-
-def test_names_and_prefixes_must_be_unique():
-    assert pin(["rtx 3090", "P40", "00000000:01:00.0"], CARDS).cards == [CARDS[1], CARDS[2], CARDS[0]]
-    for wanted, said in [(["GeForce"], "more than one"), (["GPU-aa"], "more than one"), ([2, "P40"], "twice")]:
-        with pytest.raises(Invalid, match=said):
-            pin(wanted, CARDS)
 
 
 def test_mounts():

@@ -45,14 +45,13 @@ def memory(status: Status) -> RenderableType:
 
 
 def model_cells(model: ModelStatus, status: Status) -> list[Text]:
-    indexes = {gpu["uuid"]: str(gpu["index"]) for gpu in status["gpus"]}
     return [
         Text(text.printable(model["name"])),
         Text(model["state"], _STYLES.get(model["state"], "")),
         Text(text.slots(model)),
         Text(text.rate(model["tokens_per_second"]), justify="right"),
         Text(text.memory(model)),
-        Text(",".join(indexes.get(uuid, "?") for uuid in model["gpus"]) or text.UNKNOWN),
+        Text(text.cards(model, status)),
         Text(text.printable(model["url"] or text.UNKNOWN)),
     ]
 

@@ -1,0 +1,116 @@
+"""llamad fit"""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llamad.cli import no_such_model
+from llamad.cli.fit_report import describe, report
+from llamad.cli.review import print_problems, review
+from llamad.cli.setup import find_layout, model_files
+from llamad.compiler import direct, memory
+from llamad.compiler.probes import Probes, Target
+from llamad.config.source import Source
+from llamad.control.client import Client, Unreachable
+from llamad.engine import gguf
+from llamad.engine.demand import Demand, read_demand
+from llamad.generated import Learned
+from llamad.hardware import host
+from llamad.hardware.machine import MACHINE
+from llamad.hardware.pools import read_pools
+from llamad.layout import Layout
+from llamad.plan import ledger, pinning
+from llamad.plan.cards import NATIVE, Card, Offer
+from llamad.plan.launch import Sandbox
+from llamad.plan.ledger import Holding, Pools
+from llamad.plan.placement import Request
+from llamad.problems import Invalid, errors
+
+
+def run(arguments: argparse.Namespace) -> int:
+    layout, word = find_layout(arguments.config_dir), arguments.model
+    is_file = word.lower().endswith(".gguf") or (not word.endswith(".toml") and ("/" in word or os.path.isfile(word)))
+    request = _of_file(word, arguments) if is_file else _of_model(layout, word, arguments)
+    if not request:
+        return 1
+    enabled = [request if other.name == request.name else other for other in _enabled(layout)]
+    cards = {card.id: card for asker in (request, *enabled) for card in asker.cards}
+    found = report(request, enabled, ledger.without(_pools(list(cards.values())), [request.name]))
+    print(json.dumps(found, indent=2) if arguments.json else describe(found))
+    return 0 if found["fits"] else 1
+
+
+def _tried(demand: Demand, arguments: argparse.Namespace) -> Demand:
+    """With what the command line changes."""
+    changes: dict[str, Any] = {
+        "context": arguments.ctx_size or (demand.shape.trained if arguments.ctx_size == 0 else None),
+        "slots": arguments.parallel or None,
+        "unified": False if arguments.parallel else None,
+        "batch": arguments.ubatch_size or None,
+        "key_type": arguments.cache_type,
+        "value_type": arguments.cache_type,
+        "gpu_layers": arguments.n_gpu_layers,
+        "cpu_experts": arguments.n_cpu_moe,
+    }
+    return replace(demand, **{name: value for name, value in changes.items() if value is not None})
+
+
+def _of_file(path: str, arguments: argparse.Namespace) -> Request:
+    """On every card of the machine, with llama-server's defaults."""
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise Invalid(f"{path} is not a regular file", "name the GGUF file itself")
+        first = gguf.read_header(path)
+        shards = (first, *map(gguf.read_header, gguf.other_shards(path, first)))
+    except OSError as error:
+        raise Invalid(f"cannot read {error.filename}: {error.strerror}") from None
+    if first.kind != "a model":
+        raise Invalid(f"{path} is {first.kind}, not a model", "add it to a model's file, and run `llamad fit NAME`")
+    if not (demand := read_demand({}, {"model": [shards]}, None)):
+        raise Invalid(f"the header of {path} does not give its layers, width and context", "download it again")
+    demand = _tried(demand, arguments)
+    if not demand.shape.known and (tool := shutil.which("llama-fit-params")):
+        target = Target([tool], Sandbox(env=pinning.NONE.env), [])
+        demand = memory.with_measured_cache(
+            demand, os.path.abspath(path), lambda words: Probes(direct.enter).output(target, words)
+        )
+    offers = [Offer(card, NATIVE[card.vendor], "") for card in MACHINE.cards(wake=True) if card.total]
+    return memory.request_for(path, demand, {}, offers, Learned("", {}), may_choose=True)
+
+
+def _of_model(layout: Layout, word: str, arguments: argparse.Namespace) -> Request | None:
+    paths, _ = model_files(layout.config)
+    name = word.removeprefix("llamad@").removesuffix(".service").removesuffix(".toml")
+    if name not in paths and not os.path.isfile(word):
+        raise Invalid(no_such_model(name, list(paths)))
+    found = review(layout, [Source.read(paths.get(name) or Path(word).absolute())])
+    if problems := errors(found.problems):
+        print_problems(problems, sys.stderr)
+        return None
+    (request,) = found.requests.values()
+    if not request.demand:
+        raise Invalid(f"{name} has no local file whose header gives its shape", "give a GGUF file as `model`")
+    return replace(request, demand=_tried(request.demand, arguments))
+
+
+def _enabled(layout: Layout) -> list[Request]:
+    paths = [path for name in sorted(layout.enabled()) if (path := layout.config / f"{name}.toml").exists()]
+    return list(review(layout, [Source.read(path) for path in paths]).requests.values()) if paths else []
+
+
+def _pools(cards: list[Card]) -> Pools:
+    try:
+        with Client(timeout=30) as client:
+            rows = client.call("GetLedger")["pools"]
+    except Unreachable:
+        return read_pools(cards, MACHINE.read(cards, [], sensors=False), [])
+    pools = ledger.empty_pools(cards, host.memory().total)
+    for row in (row for row in rows if row["id"] in pools):
+        held = {model["name"]: Holding(model["reserved_bytes"], model["firm_bytes"]) for model in row["models"]}
+        pools[row["id"]] = replace(pools[row["id"]], others=row["other_bytes"], held=held, swap=row["swap_bytes"])
+    return pools

@@ -1,0 +1,69 @@
+"""What a model asks of the ledger: its options and its cards, and what its earlier launches taught."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from llamad.config.kinds import truth
+from llamad.engine.demand import MIB, Demand
+from llamad.engine.devices import cache_in_fit_print
+from llamad.generated import Learned
+from llamad.plan.cards import Offer
+from llamad.plan.placement import MAX_CONTEXT, MIN_CONTEXT, Request
+
+# What a backend's runtime takes on a card, until a launch has been measured. CUDA's grows with the card.
+_OVERHEADS = {"CUDA": 512 * MIB, "ROCm": 512 * MIB}
+_OTHER_OVERHEAD = 192 * MIB
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def request_for(
+    name: str,
+    demand: Demand | None,
+    options: Mapping[str, str],
+    offers: Sequence[Offer],
+    learned: Learned,
+    *,
+    may_choose: bool,
+    trusted: bool = True,
+) -> Request:
+    cards = tuple(offer.card for offer in offers)
+    fit = truth(options.get("fit"))
+    # Who sets one of these has asked for llama.cpp's own fitting.
+    left_to_server = fit or "fit-target" in options or "fit-ctx" in options
+    return Request(
+        name,
+        demand,
+        cards,
+        tuple(learned.overheads.get(card.id, _OVERHEADS.get(backend, _OTHER_OVERHEAD)) for card, backend, _ in offers),
+        may_choose,
+        may_spill=fit is not False,
+        sure=bool(demand and demand.sure and trusted and not left_to_server and not learned.too_low),
+        basis=digest(demand, [card.id for card in cards], may_choose, fit, left_to_server),
+        files=learned.files,
+    )
+
+
+def with_measured_cache(demand: Demand, path: str, ask: Callable[[list[str]], str]) -> Demand:
+    """For an architecture whose cache llamad can only guess. Two sizes from llama-fit-params give a line."""
+    words = ["--model", path, "--fit-print", "on", "--device", "none", "--parallel", str(demand.streams)]
+    words += [
+        "--cache-type-k",
+        demand.key_type,
+        "--cache-type-v",
+        demand.value_type,
+        "--ubatch-size",
+        str(demand.batch),
+    ]
+    words += ["--flash-attn", "on" if demand.flash else "off", *["--swa-full"] * demand.full_window]
+    low, high = (size * demand.streams for size in (MIN_CONTEXT, MAX_CONTEXT))
+    small, large = (cache_in_fit_print(ask([*words, "--ctx-size", str(size)])) for size in (low, high))
+    if small is None or large is None:
+        return demand
+    per_token = (large - small) / (high - low)
+    # It takes no --kv-unified, and what does not grow with the context is held for each slot.
+    fixed = max(int(small - per_token * low), 0) * demand.slots // demand.streams
+    return replace(demand, measured_cache=(fixed, per_token))

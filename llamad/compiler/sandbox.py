@@ -1,0 +1,55 @@
+"""The sandbox of one model, for its server and for each probe of its binary."""
+
+import grp
+import os
+from dataclasses import dataclass, replace
+
+from llamad.compiler.access import Account, group_ids
+from llamad.compiler.probes import Target
+from llamad.engine.program import stamp
+from llamad.layout import Layout
+from llamad.plan.launch import Sandbox
+from llamad.plan.mounts import Route, plan_mounts
+from llamad.plan.pinning import Pin
+from llamad.problems import Invalid
+
+
+@dataclass(frozen=True)
+class Sandboxes:
+    layout: Layout
+    user: Account | None
+    env: dict[str, str]
+    service: list[tuple[str, str]]
+
+    def _sandbox(self, routes: list[Route], pin: Pin) -> Sandbox:
+        private = [os.path.realpath("/home")]
+        home = os.path.realpath(self.user.home) if self.user and self.user.home else "/"
+        if self.user and home != "/" and os.path.isdir(home) and os.stat(home).st_uid == self.user.uid:
+            private.append(home)  # a home outside /home
+        masks, binds = plan_mounts(routes, private)
+        for source, target, _ in binds if self.layout.systemd else []:
+            if '"' in source + target:  # newer systemd has no way to write it
+                raise Invalid(f"systemd cannot bind {source} into a sandbox", 'take the " out of its path')
+        user = self.user.name if self.user else None
+        return Sandbox(user, self.env | pin.env, masks, binds, pin.devices, _groups(pin.devices), self.service)
+
+    def probe(self, command: list[str], routes: list[Route], pin: Pin) -> Target:
+        routes = [route for route in routes if not route.writable]
+        return Target(command, self._sandbox(routes, pin), [stamp(route.real) for route in routes])
+
+    def server(self, name: str, routes: list[Route], pin: Pin) -> Sandbox:
+        sandbox = self._sandbox(routes, pin)
+        cache = str(self.layout.cache / name)
+        env = {"HOME": cache, "XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": f"{cache}/cuda", **sandbox.env}
+        env["XDG_CONFIG_HOME"] = str(self.layout.model_state(name))
+        service = sorted(sandbox.service, key=lambda directive: directive[0])
+        return replace(sandbox, env=dict(sorted(env.items())), service=service)
+
+
+def _groups(devices: list[str]) -> list[str]:
+    """A desktop login opens the nodes through an ACL. A service needs the groups that own them."""
+    if not devices:
+        return []
+    owners = {os.stat(node).st_gid for node in devices if node.startswith("/") and os.path.exists(node)} - {0}
+    names = [group.gr_name for group in grp.getgrall() if group.gr_gid in owners] if owners else []
+    return list(group_ids(["render", "video", *names]))

@@ -1,0 +1,37 @@
+"""The ledger's pools, from what the machine says now."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from llamad.hardware import host
+from llamad.hardware.nvidia import Reading
+from llamad.plan.cards import Card
+from llamad.plan.ledger import Holding, Pools, Tenant, pool
+from llamad.plan.placement import HOST
+
+
+class Resident(NamedTuple):
+    name: str
+    pid: int  # 0 before it has begun
+    reserved: dict[str, Holding]
+
+
+def read_pools(cards: Sequence[Card], readings: Mapping[str, Reading], residents: Sequence[Resident]) -> Pools:
+    tenants = [Tenant(name, reserved, _in_use(pid, reserved, cards, readings)) for name, pid, reserved in residents]
+    memory = host.memory()
+    pools = {
+        card.id: pool(card.label, card.id, card.total or 0, readings.get(card.id, Reading()).used, tenants)
+        for card in cards
+    }
+    return pools | {HOST: pool("RAM", HOST, memory.total, memory.used, tenants, memory.swap)}
+
+
+def _in_use(
+    pid: int, reserved: Mapping[str, Holding], cards: Sequence[Card], readings: Mapping[str, Reading]
+) -> dict[str, int]:
+    if not pid:
+        return dict.fromkeys(reserved, 0)
+    found = {card: reading.by_process[pid] for card, reading in readings.items() if pid in reading.by_process}
+    if memory := host.process_memory(pid):
+        found[HOST] = memory.private + sum(found.get(card.id, 0) for card in cards if card.shared)
+    return found

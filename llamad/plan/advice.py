@@ -1,0 +1,42 @@
+"""What to change so that a model fits, the cheapest first."""
+
+from dataclasses import replace
+
+from llamad.control.text import size
+from llamad.engine.demand import CACHE_TYPES, Demand
+from llamad.plan.placement import HOST, Request, Room, Search, at_context
+
+_LEAST_CONTEXT = 512
+
+
+def largest_context(request: Request, demand: Demand, room: Room) -> int | None:
+    """For one request, up to the trained length."""
+    return Search(request, room).largest_context(demand, _LEAST_CONTEXT, demand.shape.trained)
+
+
+def fixes(request: Request, demand: Demand, room: Room) -> list[str]:
+    """Each is enough by itself. `demand` has its context set."""
+    search, found = Search(request, room), []
+    if context := largest_context(request, demand, room):
+        found.append(f"less context: ctx-size = {context * demand.streams}")
+    if max(CACHE_TYPES.get(kind, 0) for kind in (demand.key_type, demand.value_type)) > CACHE_TYPES["q8_0"]:
+        smaller = replace(demand, key_type="q8_0", value_type="q8_0", flash=True)
+        options = 'cache-type-k = "q8_0", cache-type-v = "q8_0"' + ', flash-attn = "on"' * (not demand.flash)
+        if search.fits(smaller):
+            found.append(f"a q8_0 cache: {options}")
+        elif (wider := largest_context(request, smaller, room)) and wider > (context or 0):
+            found.append(f"a q8_0 cache: {options}, ctx-size = {at_context(smaller, wider).context}")
+    if request.cards:
+        if (count := search.fewest_cpu_experts(demand)) and search.fits(replace(demand, cpu_experts=count)):
+            found.append(f"experts on the CPU: n-cpu-moe = {count}")
+        if (count := search.most_layers(demand)) and search.fits(replace(demand, gpu_layers=count)):
+            found.append(f"fewer layers on the GPU: n-gpu-layers = {count}")
+    trial = search.balanced(demand, search.choices[-1])
+    on_cards = sum(trial.uses[card.id].weights for card in trial.cards)
+    weights = on_cards or trial.uses[HOST].weights
+    excess = -sum(search.slack(trial)) if on_cards else trial.uses[HOST].firm + trial.uses[HOST].pageable - room[HOST]
+    whole = demand.shape.weights
+    if 0 < excess < 0.8 * weights:  # no quant is much under a fifth of another
+        target = int(whole * (1 - excess / weights))
+        found.append(f"a smaller quant: a file of {size(target)} or less (this one is {size(whole)})")
+    return found
