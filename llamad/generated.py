@@ -72,7 +72,7 @@ class Learned(NamedTuple):
 
     files: str
     overheads: dict[str, int]  # by card: what it really took, less the estimate
-    on_gpu: bool = False
+    ran_on: int = 0  # the rank of its cards
     too_low: bool = False  # a load ran out of memory that the estimate had said was enough
 
 

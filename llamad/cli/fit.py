@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llamad.cli import no_such_model
+from llamad.cli import complain, no_such_model
 from llamad.cli.fit_report import describe, report
 from llamad.cli.review import print_problems, review
 from llamad.cli.setup import find_layout, model_files
@@ -79,7 +79,11 @@ def _of_file(path: str, arguments: argparse.Namespace) -> Request:
         demand = memory.with_measured_cache(
             demand, os.path.abspath(path), lambda words: Probes(direct.enter).output(target, words)
         )
-    offers = [Offer(card, NATIVE[card.vendor], "") for card in MACHINE.cards(wake=True) if card.total]
+    cards = MACHINE.cards(wake=True)
+    for card in (card for card in cards if not (card.total or card.integrated)):
+        why = card.fault or "only llama-server knows its size, so give the file a TOML and run `llamad fit NAME`"
+        complain(f"{card.label} is left out: {why}")
+    offers = [Offer(card, NATIVE[card.vendor], "") for card in cards if card.total]
     return memory.request_for(path, demand, {}, offers, Learned("", {}), may_choose=True)
 
 

@@ -26,6 +26,7 @@ from llamad.plan.cards import (
     best_offers,
     find,
     match,
+    rank,
     unlisted,
 )
 from llamad.plan.pinning import Pin
@@ -40,6 +41,12 @@ _COUNTING_OPTIONS = ("tensor-split", "main-gpu", "split-mode", "rpc")
 @functools.cache
 def _boot() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+def _why_cpu(card: Card, complaint: str | None) -> str:
+    if card.fault or complaint:
+        return card.fault or f"llama-server cannot use {card.label} ({complaint}); check its driver"
+    return f"this build of llama-server has no backend for {card.label}; use a {NATIVE[card.vendor]} or {VULKAN} build"
 
 
 class Gpus:
@@ -57,7 +64,8 @@ class Gpus:
         self.mapped = True  # each offer is surely the card that it names
         self.late = False  # a card that it could use is not ready
         self.why_cpu: str | None = None
-        self.backend_failed = False  # the build has one, and the machine has a card
+        self._unready: list[Card] = []
+        self._backend_failed = self._cpu_was_asked = False
 
     def resolve(self) -> None:
         wanted = self._config["gpu"]
@@ -74,18 +82,25 @@ class Gpus:
         if wanted == "auto" and not (self._cards or masks or on_wsl or os.path.exists("/dev/dri")):
             return
         self._state = [_boot(), MACHINE.state(), *map(stamp_if_any, _VULKAN_DRIVERS)]
-        devices, complained = self._list(self.pin)
+        devices, complaint = self._list(self.pin)
         self.offers, self.mapped = match(devices, self._cards), not masks
         backends = {device.backend for device in devices}
-        unready = [
-            card for card in self._cards if card.fault and (not backends or backends & {VULKAN, NATIVE[card.vendor]})
+        # Nearly every Intel machine has graphics, and few owners expect a model to run on them.
+        expected = [card for card in self._cards if not (card.vendor == INTEL and card.integrated)]
+        self._unready = [
+            card for card in expected if card.fault and (not backends or backends & {VULKAN, NATIVE[card.vendor]})
         ]
-        self.late = bool(unready or (complained and self._cards))
+        offered = {offer.card.id for offer in self.offers}
+        self.late = bool(self._unready or (complaint and any(card.id not in offered for card in expected)))
         if wanted != "auto":
-            self._choose(wanted, unready)
-        elif not self.offers and not masks:
-            self.why_cpu = self._why_cpu(complained)
-            self.backend_failed = bool(complained) and not all(card.integrated for card in self._cards)
+            self._choose(wanted)
+        elif any(self._config.env[name].value in ("", "-1") for name in masks):
+            self._cpu_was_asked = True
+        elif masks and not self.offers:
+            self.why_cpu = f"{masks[0]} under [env] leaves it no card; correct that"
+        elif expected and not self.offers:
+            self.why_cpu = _why_cpu(expected[0], complaint)
+        self._backend_failed = bool(complaint) and not all(card.integrated for card in expected)
 
     def _list(self, pin: Pin) -> tuple[list[Device], str | None]:
         return self._probes.devices(self._probe(pin))
@@ -94,20 +109,10 @@ class Gpus:
         target = self._target(pin)
         return replace(target, stamps=[*target.stamps, *self._state])
 
-    def _why_cpu(self, complaint: str | None) -> str | None:
-        """Nearly every Intel machine has graphics, and few owners expect a model to run on them."""
-        for card in self._cards:
-            if not (card.vendor == INTEL and card.integrated):
-                if card.fault or complaint:
-                    return card.fault or f"llama-server cannot use {card.label} ({complaint}); check its driver"
-                backends = f"{NATIVE[card.vendor]} or {VULKAN}"
-                return f"this build of llama-server has no backend for {card.label}; use a {backends} build"
-        return None
-
-    def _choose(self, wanted: list[int | str], unready: list[Card]) -> None:
+    def _choose(self, wanted: list[int | str]) -> None:
         offers = {offer.card.id: offer for offer in best_offers(self.offers)}
         # A card that is not ready keeps its index, so that no other takes its place.
-        known = [offer.card for offer in offers.values()] + unready
+        known = [offer.card for offer in offers.values()] + self._unready
         try:
             chosen = find(wanted, known)
         except CardMissing:
@@ -152,7 +157,8 @@ class Gpus:
             confined.append(Offer(replace(card, total=card.total or listed[name].total), backend, name))
         return pin, confined
 
-    def narrow(self, options: Mapping[str, str], *, ran_on_gpu: bool) -> None:
+    def narrow(self, options: Mapping[str, str], ran_on: int) -> None:
+        """`ran_on` is the rank of what it ran on last."""
         is_auto = self._config["gpu"] == "auto"
         by_hand = not self.mapped or names_devices(options) or any(key in options for key in _COUNTING_OPTIONS)
         if "device" in options:
@@ -162,14 +168,22 @@ class Gpus:
             offers = best_offers(self.offers)
             self.offers = [offer for offer in offers if not offer.card.integrated] or offers
             known = all(offer.card.address for offer in self.offers)
-            self.may_choose = len(self.offers) > 1 and known and not by_hand
+            self.may_choose = len(offers) > 1 and known and not by_hand
         if is_auto and by_hand and len({offer.card.name for offer in self.offers}) < len(self.offers):
             self.mapped = False
-        if "device" in options or options.get("n-gpu-layers") == "0":
+        if "device" in options or options.get("n-gpu-layers") == "0" or self._cpu_was_asked:
             self.why_cpu = None
-        elif is_auto and not self.offers and (ran_on_gpu or self.backend_failed):
-            reason = self.why_cpu or "the card that it last ran on is gone; check `llamad gpus`"
-            raise CardMissing(f'{reason}, or set gpu = "none" to run on the CPU')
+        elif is_auto:
+            self._refuse_less_than(ran_on)
+
+    def _refuse_less_than(self, ran_on: int) -> None:
+        """An integrated card in place of a discrete one is as much of a surprise as the CPU."""
+        have = rank([offer.card for offer in self.offers])
+        broken = [card.fault for card in self._unready if rank([card]) > have > 0]
+        if have < ran_on or broken or (self._backend_failed and not have):
+            reason = self.why_cpu or next(iter(broken), "the card that it last ran on is gone; check `llamad gpus`")
+            instead = "name another card in `gpu`" if have else 'set gpu = "none" to run on the CPU'
+            raise CardMissing(f"{reason}, or {instead}")
 
     def pin_for(self, cards: list[str]) -> Pin:
         offers = {offer.card.id: offer for offer in self.offers}

@@ -16,7 +16,7 @@ from llamad.generated import Learned, Store
 from llamad.hardware.machine import MACHINE
 from llamad.hardware.pools import Resident, read_pools
 from llamad.plan import ledger
-from llamad.plan.cards import Card
+from llamad.plan.cards import Card, rank
 from llamad.plan.ledger import Pools
 from llamad.plan.placement import Placement, Request
 from llamad.problems import Invalid
@@ -83,9 +83,9 @@ class Ledger:
         """As they will be when the models that are stopping have gone, and their memory is back."""
         leaving = {name for name, model in self._state.models.items() if model.unit.phase is Phase.STOPPING}
         settled = ledger.without(pools, leaving)
-        for key in self._just_left() & self._others.keys() & pools.keys():
-            if pools[key].others > self._others[key] + _NOISE:
-                settled[key] = replace(settled[key], others=self._others[key])
+        for key in self._just_left() & pools.keys():
+            if pools[key].others > (usual := self._others.get(key, 0)) + _NOISE:
+                settled[key] = replace(settled[key], others=usual)
         return settled
 
     def _loading_on(self, cards: list[str], model: Model) -> Model | None:
@@ -105,11 +105,14 @@ class Ledger:
             enabled = [other.request for other in self.enabled() if other.request]
             cards = {card.id: card for asker in (request, *enabled) for card in asker.cards}
             pools = await self.pools(list(cards.values()), without=model)
-            placement = ledger.decide(request, enabled, pools)
+            coming = {other.name for other in self.enabled() if other.unit.queued}
+            placement = ledger.decide(request, enabled, pools, coming)
             settled = self._once_settled(pools)
             if loading := self._loading_on(placement.cards, model):
                 reason = f"{loading.name} has loaded"
-            elif settled != pools and ledger.decide(request, enabled, settled).outline != placement.outline:
+            elif settled != pools and (
+                not placement.fits or ledger.decide(request, enabled, settled, coming).outline != placement.outline
+            ):
                 reason = "memory has been released"
             elif refusal := ledger.refusal(request, placement, pools):
                 raise Invalid(refusal)
@@ -128,12 +131,18 @@ class Ledger:
         if not (placement and placement.cards and request):
             return
         cards = [card for card in request.cards if card.id in placement.cards]
-        readings = await in_thread(lambda: MACHINE.read(cards, [pid], sensors=False))
+        # With a mask of the user's own, it may be on other cards than llamad took it to be.
+        read = cards if request.sure else await self.cards()
+        readings = await in_thread(lambda: MACHINE.read(read, [pid], sensors=False))
         run.measured = {card: found.by_process[pid] for card, found in readings.items() if pid in found.by_process}
-        uses = {card: placement.uses[card] for card in run.measured if card in placement.uses}
-        spill, may_spill = placement.spill, request.demand and request.demand.gpu_layers is None
-        if may_spill and sum(run.measured.values()) < 0.95 * sum(use.weights for use in uses.values()):
-            spill = spill or "some of its layers"  # llama.cpp's own fitting moved them
+        uses = {card: use for card, use in placement.uses.items() if card in run.measured}
+        if run.measured and not request.sure:
+            run.measured = dict.fromkeys(placement.cards, 0) | run.measured
+        spill, demand = placement.spill, request.demand
+        if demand and demand.gpu_layers is None and not request.sure:
+            expected = sum(use.weights + use.kv * demand.shape.known for use in uses.values())
+            if sum(run.measured.values()) < expected:
+                spill = spill or "some of its layers"  # llama.cpp's own fitting moved them
         if spill:
             pools = await self.pools(cards, without=model)
             run.spill = (
@@ -145,7 +154,7 @@ class Ledger:
             learned.overheads.update(
                 {card: run.measured[card] - use.total + use.overhead for card, use in uses.items()}
             )
-        self._remember(model, learned._replace(on_gpu=True))
+        self._remember(model, learned._replace(ran_on=rank(cards)))
 
     def distrust(self, model: Model, run: Run) -> bool:
         """Of a load that ran out of memory. Says whether it was llamad that had put its layers on the cards."""

@@ -50,7 +50,7 @@ def _weights(shape: Shape, overrides: tuple[tuple[str, str], ...]) -> _Weights:
         layer = layer_of(name)
         device = next((device for pattern, device in rules if pattern.search(name)), HOST if layer == INPUT else None)
         largest = max(largest, size if layer >= 0 else 0)
-        if layer >= count:
+        if layer >= shape.loaded_layers:
             continue
         if device is not None:
             placed[device] = placed.get(device, 0) + size
@@ -86,13 +86,16 @@ def _homes(demand: Demand, cards: int) -> list[int]:
 
 
 def _cache(demand: Demand, layer: Layer, cells: int) -> int:
-    if demand.measured_cache:
-        fixed, per_token = demand.measured_cache
-        return int(fixed + per_token * cells * demand.streams) // len(demand.shape.layers)
     if layer.windowed and not demand.full_window:
         cells = _pad(min(cells, demand.shape.window * (demand.slots if demand.unified else 1) + demand.batch))
     per_32 = layer.keys * CACHE_TYPES.get(demand.key_type, 64) + layer.values * CACHE_TYPES.get(demand.value_type, 64)
-    return cells * demand.streams * per_32 // 32 + layer.state * demand.slots * (1 + demand.drafted_states)
+    own = cells * demand.streams * per_32 // 32 + layer.state * demand.slots * (1 + demand.drafted_states)
+    if not demand.measured_cache:
+        return own
+    fixed, per_token = demand.measured_cache
+    measured = int(fixed + per_token * cells * demand.streams) // len(demand.shape.layers)
+    # Windows are what is fixed in a model of attention alone, and no window is larger than the context.
+    return min(measured, own) if per_token and all(each.keys for each in demand.shape.layers) else measured
 
 
 def _compute(demand: Demand, cells: int, *, output: bool) -> int:

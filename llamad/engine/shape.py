@@ -36,6 +36,7 @@ class Shape:
     known: bool  # else its cache is only guessed
     layers: tuple[Layer, ...] = field(repr=False)
     tensors: dict[str, int] = field(repr=False)
+    loaded_layers: int  # the rest only draft, but they count in a split
     weights: int
     trained: int
     window: int
@@ -65,8 +66,8 @@ def shape_of(shards: tuple[Header, ...]) -> Shape | None:
         return value if isinstance(value, int) and 0 <= value < 1 << 32 else 0
 
     architecture, width, heads = header.architecture, number("embedding_length"), number("attention.head_count")
-    count = number("block_count") - number("nextn_predict_layers")  # those are loaded only to draft
-    if not (0 < count <= MAX_LAYERS and width and number("context_length")):
+    count = number("block_count") - number("nextn_predict_layers")
+    if not (0 < count <= number("block_count") <= MAX_LAYERS and width and number("context_length")):
         return None
     period, window = _WINDOWS.get(architecture, (0, 0))
     if "attention.sliding_window" in header.values and (
@@ -105,7 +106,8 @@ def shape_of(shards: tuple[Header, ...]) -> Shape | None:
     return Shape(
         architecture,
         known=architecture in (*_WINDOWS, *_HYBRIDS, *_CACHELESS, *_PLAIN),
-        layers=tuple(map(layer, range(count))),
+        layers=(*map(layer, range(count)), *[Layer(0, 0, False, 0)] * number("nextn_predict_layers")),
+        loaded_layers=count,
         tensors=header.tensors if len(shards) == 1 else {k: v for part in shards for k, v in part.tensors.items()},
         weights=sum(sum(part.tensors.values()) for part in shards),
         trained=number("context_length"),

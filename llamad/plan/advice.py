@@ -11,7 +11,9 @@ _LEAST_CONTEXT = 512
 
 def largest_context(request: Request, demand: Demand, room: Room) -> int | None:
     """For one request, up to the trained length."""
-    return Search(request, room).largest_context(demand, _LEAST_CONTEXT, demand.shape.trained)
+    search = Search(request, room)
+    context = search.largest_context(demand, _LEAST_CONTEXT, demand.shape.trained)
+    return context if context and search.fits(at_context(demand, context)) else None
 
 
 def fixes(request: Request, demand: Demand, room: Room) -> list[str]:

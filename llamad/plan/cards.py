@@ -69,7 +69,9 @@ def match(devices: list[Device], cards: list[Card]) -> list[Offer]:
         card = found.get(device) or unlisted(device.description)
         if not card.address and card.id in (offer.card.id for offer in offers):
             card = replace(card, name=f"{card.name} {device.name}")
-        offers.append(Offer(replace(card, total=card.total or device.total), device.backend, device.name))
+        # Through Vulkan, an integrated card can use its own memory and the host's together.
+        total = max(card.total or 0, device.total) if card.integrated else card.total or device.total
+        offers.append(Offer(replace(card, total=total), device.backend, device.name))
     return offers
 
 
@@ -90,6 +92,11 @@ def best_offers(offers: list[Offer]) -> list[Offer]:
     """Each card once, through its maker's own backend where the binary has it."""
     native = {offer.card.id for offer in offers if offer.backend != VULKAN}
     return [offer for offer in offers if offer.backend != VULKAN or offer.card.id not in native]
+
+
+def rank(cards: Sequence[Card]) -> int:
+    """0 for the CPU, 1 for integrated cards and 2 with a discrete one."""
+    return max((2 - card.integrated for card in cards), default=0)
 
 
 def numbered(cards: Sequence[Card]) -> list[Card]:

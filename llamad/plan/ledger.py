@@ -97,17 +97,17 @@ def plan_together(requests: Sequence[Request], room: Room) -> dict[str, Placemen
             left = _less(left, [placed[request.name]])
         return placed
 
-    def whole(placed: dict[str, Placement]) -> int:
-        return sum(map(_is_whole, placed.values()))
-
     def is_even(limit: int) -> bool:
+        """No model loses a layer by it, and each whole one with an open context gets that much."""
         placed = at_most(limit)
-        wide = [
-            placed[request.name].context == min(limit, demand.shape.trained)
-            for request in ordered
-            if (demand := request.demand) and not demand.context and _is_whole(narrow[request.name])
-        ]
-        return all(wide) and whole(placed) >= whole(narrow)
+        for request in ordered:
+            now, before, demand = placed[request.name], narrow[request.name], request.demand
+            is_open = demand and not demand.context and _is_whole(before)
+            if (now.fits, now.spill) != (before.fits, before.spill):
+                return False
+            if demand and is_open and now.context != min(limit, demand.shape.trained):
+                return False
+        return True
 
     narrow = at_most(MIN_CONTEXT)
     limit = last_true(range(MIN_CONTEXT, MAX_CONTEXT + 1, 1024), is_even) or MIN_CONTEXT
@@ -125,18 +125,22 @@ def _precedence(request: Request) -> tuple[bool, int, str]:
     return request.may_choose, -request.demand.shape.weights if request.demand else 0, request.name
 
 
-def decide(request: Request, enabled: Sequence[Request], pools: Pools) -> Placement:
-    """The enabled models are planned as one, so that none depends on which started first."""
+def decide(request: Request, enabled: Sequence[Request], pools: Pools, coming: Collection[str] = ()) -> Placement:
+    """The enabled models are planned as one, so that none depends on which started first.
+
+    `coming` are those whose start is queued. One that is just stopped pushes no other to the CPU.
+    """
     planned = plan_together(enabled, {key: found.total - found.others for key, found in pools.items()})
     running = {name for found in pools.values() for name in found.held}
     now = {key: found.free for key, found in pools.items()}
     spare = _less(now, [placement for name, placement in planned.items() if name not in (*running, request.name)])
     own = planned.get(request.name)
-    if own and own.fits and all(_needed(own, key) <= spare[key] for key in own.uses):
+    gives_way = spare == now or bool(set(coming) - running - {request.name})
+    if own and own.fits and (gives_way or not own.spill) and all(_needed(own, key) <= spare[key] for key in own.uses):
         return own
     if _is_whole(placement := place(request, spare)) or spare == now:
         return placement
-    return place(request, now)  # an enabled model that is stopped does not push a running one to the CPU
+    return place(request, now)
 
 
 def _needed(placement: Placement, key: str) -> int:
@@ -145,7 +149,7 @@ def _needed(placement: Placement, key: str) -> int:
 
 def refusal(request: Request, placement: Placement, pools: Pools) -> str | None:
     """Only for what surely cannot fit: the weights and the cache alone are too much."""
-    if not (request.sure and request.demand):
+    if not (request.sure and request.demand and request.demand.shape.known):
         return None
     uses = placement.uses
     cards = [card for card in request.cards if card.id in placement.cards]

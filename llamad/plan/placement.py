@@ -123,7 +123,10 @@ class Search:
         """For each card."""
         on_host = self._room[HOST] - trial.uses[HOST].firm
         slack = [(self._room[card.id] - trial.uses[card.id].total, card.shared) for card in trial.cards]
-        return [(min(size, on_host) if shared else size) - self._margin for size, shared in slack]
+        left = [(min(size, on_host) if shared else size) - self._margin for size, shared in slack]
+        if self._request.demand and self._request.demand.split:  # the user's split may give a card nothing
+            return [size for size, card in zip(left, trial.cards, strict=True) if trial.uses[card.id].floor]
+        return left
 
     def host_has_room(self, trial: Trial) -> bool:
         """Weights that could never all be in memory are read from disk as needed, whatever the context."""
@@ -156,10 +159,15 @@ class Search:
     def fits(self, demand: Demand) -> bool:
         return bool((trial := self.on_cards(demand)) and self.host_has_room(trial))
 
+    def context_fits(self, demand: Demand) -> bool:
+        """Where the cache is on cards, a smaller one would not help a host that is short of memory."""
+        trial = self.on_cards(demand)
+        return bool(trial and (not (trial.uses[HOST].kv or trial.uses[HOST].shared) or self.host_has_room(trial)))
+
     def largest_context(self, demand: Demand, low: int, high: int) -> int | None:
         """For one request."""
         sizes = [*range(min(low, high), high, min(low, _STEP)), high]
-        return last_true(sizes, lambda size: self.fits(at_context(demand, size)))
+        return last_true(sizes, lambda size: self.context_fits(at_context(demand, size)))
 
     def fewest_cpu_experts(self, demand: Demand) -> int | None:
         counts = range(len(demand.shape.layers), 0, -1) if demand.shape.has_experts else []

@@ -105,11 +105,20 @@ def hybrid(path):
     return _write(path, "qwen35", keys, lambda n: shared | (full if n % 4 == 3 else linear), layers=8, width=256)
 
 
-def experts(path, layers=6, width=256, count=8, size=256):
+def experts(path, layers=6, width=256, count=8, size=256, drafting=0):
     keys = _heads(4, 2, 64, 512) | {"expert_count": count, "expert_used_count": 2, "expert_feed_forward_length": size}
     block = _attention(width, 4, 2, 64) | _NORMS | {"ffn_norm": (width,), "ffn_gate_inp": (width, count)}
     block |= {f"{name}_exps": (*shape, count) for name, shape in _feed_forward(width, size).items()}
-    return _write(path, "qwen3moe", keys, lambda _: block, layers=layers, width=width)
+    if not drafting:
+        return _write(path, "qwen3moe", keys, lambda _: block, layers=layers, width=width)
+    # The last layers predict further tokens, and are not loaded.
+    keys |= {"nextn_predict_layers": drafting, "expert_shared_count": 0, "expert_weights_scale": 1.0}
+    keys |= {"leading_dense_block_count": 0}
+    block |= {"post_attention_norm": block.pop("ffn_norm"), "exp_probs_b.bias": (count,)}
+    more = {"nextn.eh_proj.weight": (2 * width, width), "nextn.enorm.weight": (width,), "nextn.hnorm.weight": (width,)}
+    return _write(
+        path, "glm4moe", keys, lambda n: block | (more if n >= layers - drafting else {}), layers=layers, width=width
+    )
 
 
 def unfollowed(path):

@@ -7,7 +7,8 @@ import pytest
 from tests.support.hosts import BINARIES, MODEL, SMALL
 from tests.support.waiting import wait_for
 
-TOO_LARGE = "port = 8080\n[server]\nctx-size = 20000000\nparallel = 1\nfit = false\n"
+# With `fit`, the ledger leaves it to llama.cpp, so the load really fails.
+TOO_LARGE = "port = 8080\n[server]\nctx-size = 20000000\nparallel = 1\nfit = true\n"
 
 
 def settled(host, model):

@@ -45,6 +45,8 @@ def test_a_mask_of_the_users_own_still_gets_its_device_named(forky):
     forky.configure("smol", f"{SMALL}[env]\nGGML_VK_VISIBLE_DEVICES = 0\n")
     assert "device = Vulkan0" in forky.sh("llamad show smol")
     assert json.loads(forky.sh("llamad fit smol --json"))["devices"][0]["name"] == "llvmpipe"
+    forky.configure("smol", f"{SMALL}[env]\nCUDA_VISIBLE_DEVICES = 1\n")
+    assert "on the CPU, because CUDA_VISIBLE_DEVICES under [env] leaves it no card" in forky.sh("llamad start smol")
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_a_mask_of_the_users_own_still_gets_its_device_named(forky):
     ],
 )
 def test_layers_land_where_llama_cpp_puts_them(forky, words, changes):
-    shape = shapes.shape(shapes.experts(Path(f"/proc/{forky.pid}/root/srv/moe.gguf"), 12, 1024, 16, 1024))
+    shape = shapes.shape(shapes.experts(Path(f"/proc/{forky.pid}/root/srv/moe.gguf"), 12, 1024, 16, 1024, drafting=1))
     devices = "GGML_VK_VISIBLE_DEVICES=0,0 llama-fit-params -dev Vulkan0,Vulkan1"
     rows = re.findall(
         r"(?m)^\S+ (\d+) (\d+) \d+", forky.sh(f"{devices} -m /srv/moe.gguf --fit-print on -c 8192 {words}")

@@ -39,7 +39,7 @@ def room_of(cards, ram=64):
 
 
 def admit(request, enabled, pools):
-    placement = ledger.decide(request, enabled, pools)
+    placement = ledger.decide(request, enabled, pools, [other.name for other in enabled])
     for key, holding in ledger.holdings(placement, {}).items():
         pools[key] = replace(pools[key], held=pools[key].held | {request.name: holding})
     return placement
@@ -173,3 +173,17 @@ def test_the_fixes_come_cheapest_first_and_each_is_enough():
     assert not search.fits(demand) and [fix.partition(":")[0] for fix in fixes] == kinds
     for fix, field in zip([fixes[0], *fixes[2:4]], ["context", "cpu_experts", "gpu_layers"], strict=True):
         assert search.fits(replace(demand, **{field: int(re.search(r"= (\d+)", fix)[1])}))
+
+
+def test_a_stopped_enabled_model_pushes_no_other_to_the_cpu():
+    cards = [card(0, 12)]
+    big, small = ask(EIGHT, cards, "big"), ask(THREE, cards, "small")
+    pools = ledger.empty_pools(cards, 64 * GIB)
+    assert ledger.decide(small, [big, small], pools, ["big"]).spill
+    assert not ledger.decide(small, [big, small], pools).spill
+
+
+def test_neither_a_full_host_nor_an_unused_card_shrinks_a_cache_on_a_card():
+    cards = [card(0, 24), card(1, 24)]
+    request = ask(THREE, cards, may_choose=False, split=(1, 0))
+    assert place(request, {"c0": 24 * GIB, "c1": 0, HOST: -GIB}).context == 32768
