@@ -62,5 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     logs.add_argument("-n", "--lines", metavar="N", type=int, default=100, help="how many lines (default: 100)")
     run = verb("run", "run the daemon in the foreground, with no systemd or root, and start these models", models="*")
     run.add_argument("--config-dir", metavar="DIR", help="the folder of TOML files (default: ~/.config/llamad)")
+    verb("metrics", "print the status in the text format of Prometheus")
+    verb("bridge", "join standard input and output to the daemon's socket; `llamad-top --host` runs this over ssh")
     verb("daemon", "run the system's daemon; llamad.service does this")
     return parser

@@ -20,6 +20,7 @@ from llamad.engine.arguments import Argument, carry, combination_problems, in_or
 from llamad.engine.build import Build
 from llamad.engine.demand import names_devices, option_values, read_demand
 from llamad.engine.gguf import Header
+from llamad.engine.log import logs_prompts
 from llamad.engine.program import SYSTEM_PATH, Stamp, command_words, find_libraries, stamp_if_any
 from llamad.engine.wishes import Wishes, read_wishes
 from llamad.generated import Store
@@ -151,10 +152,10 @@ class _Compilation:
         arguments = self._user_arguments(wishes, build)
         # The model comes after the dry run, whose answer then holds for every model with these options.
         own = self._model() | options.listening(endpoint)
-        pin, placement = pinning.NONE, None
+        pin, placement, given = pinning.NONE, None, option_values(arguments, build, self.env)
         if not errors(self.problems):
             with self.blaming(config.entry("gpu")):
-                pin, placement, chosen = self._place(option_values(arguments, build, self.env), build, own.get("model"))
+                pin, placement, chosen = self._place(given, build, own.get("model"))
                 arguments, own = [item for item in arguments if item.key not in chosen], own | chosen
         for secret in secrets.credentials:
             own[_CREDENTIAL_OPTIONS[secret]] = str(self.layout.credential(config.name, secret))
@@ -187,6 +188,7 @@ class _Compilation:
             gpus=placement.cards if placement else [],
             placement=placement,
             why_cpu=self.gpus.why_cpu,
+            logs_prompts=logs_prompts(given, self.env, build),
         )
 
     def _find_program(self) -> None:
@@ -278,7 +280,7 @@ class _Compilation:
         gpus, name = self.gpus, self.config.name
         masks = [self.env.get(mask) for mask in pinning.MASKS]
         learned = Store(self.layout).learned(name, memory.digest(self.files.stamps, masks))
-        gpus.narrow(given, ran_on_gpu=learned.on_gpu)
+        gpus.narrow(given, learned.ran_on)
         demand = read_demand(given, self.headers, build)
         if demand and path and not demand.shape.known:
             demand = memory.with_measured_cache(demand, path, self._fit_params)

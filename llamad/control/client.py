@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
@@ -28,21 +29,31 @@ class CallError(Exception):
         self.parameters = parameters
 
 
+def connect(path: str | None = None) -> socket.socket:
+    for candidate in [path] if path else address.candidates():
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.connect(candidate)
+            return sock
+        except OSError:
+            sock.close()
+    installed = os.path.isdir(address.SYSTEM_RUNTIME)
+    how = "`sudo systemctl start llamad`" if installed else "`llamad run --config-dir DIR`"
+    raise Unreachable(f"llamad is not running; start it with {how}")
+
+
 class Client:
-    def __init__(self, path: str | None = None, interface: str = INTERFACE, timeout: float | None = None) -> None:
+    def __init__(
+        self, to: str | socket.socket | None = None, interface: str = INTERFACE, timeout: float | None = None
+    ) -> None:
         self._interface = interface
-        for candidate in [path] if path else address.candidates():
-            self._socket = socket.socket(socket.AF_UNIX)
-            try:
-                self._socket.connect(candidate)
-            except OSError:
-                self._socket.close()
-            else:
-                self._socket.settimeout(timeout)
-                return
-        installed = os.path.isdir(address.SYSTEM_RUNTIME)
-        how = "`sudo systemctl start llamad`" if installed else "`llamad run --config-dir DIR`"
-        raise Unreachable(f"llamad is not running; start it with {how}")
+        self._socket = to if isinstance(to, socket.socket) else connect(to)
+        self._socket.settimeout(timeout)
+
+    def hang_up(self) -> None:
+        """From another thread, to end a stream."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def __enter__(self) -> Client:
         return self
@@ -70,6 +81,8 @@ class Client:
                         return
         except TimeoutError:
             raise Unreachable("llamad does not answer; see `systemctl status llamad`") from None
+        except ValueError:  # a remote shell that prints a greeting
+            raise Unreachable("something that is not llamad has answered") from None
         except OSError:
             pass
         raise Unreachable("llamad went away before it had answered; try again")

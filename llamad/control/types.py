@@ -7,13 +7,29 @@ class SlotStatus(TypedDict):
     id: int
     phase: str
     context_size: int
+    context_tokens: int | None
     decoded_tokens: int
     tokens_per_second: float | None
+    prefill_tokens_per_second: float | None
+
+
+class Counters(TypedDict):
+    starts: int
+    failures: int
+    prompt_tokens: int | None
+    prompt_seconds: float | None
+    generated_tokens: int | None
+    generated_seconds: float | None
+    cached_tokens: int | None
+    drafted_tokens: int | None
+    accepted_tokens: int | None
 
 
 class ModelStatus(TypedDict):
     name: str
     state: str
+    kind: str | None
+    load_progress: float | None
     problem: str | None
     restart_pending: bool
     outdated: str | None
@@ -21,8 +37,10 @@ class ModelStatus(TypedDict):
     served_as: str | None
     pid: int | None
     tokens_per_second: float | None
+    prefill_tokens_per_second: float | None
     slots: list[SlotStatus]
     queued: int | None
+    counters: Counters
     context_size: int | None
     layers: int | None
     gpu_layers: int | None
@@ -57,10 +75,24 @@ class GpuStatus(TypedDict):
     models: list[Holder]
 
 
+class Event(TypedDict):
+    time: float
+    level: str
+    text: str
+
+
+class File(TypedDict):
+    path: str
+    text: str | None
+
+
 class Status(TypedDict):
+    host: str
     config_dir: str
     models: list[ModelStatus]
     gpus: list[GpuStatus]
     ram_total_bytes: int
     ram_used_bytes: int
+    cpu_percent: float | None
     problems: list[str]
+    events: list[Event]

@@ -49,6 +49,8 @@ class Admission:
             model.claimed_until = 0 if model.refusal else min(model.claimed_until, time.monotonic() + _CLAIM_SECONDS)
             self._state.notify()
         self._lifecycle.begin_run(model)
+        if not model.refusal:
+            log.info("%s: starting", name)
         return None if model.refusal else model.launch
 
     async def _judge(self, model: Model) -> None:

@@ -10,13 +10,14 @@ from llamad.compiler.access import group_ids
 from llamad.config.folder import NAME
 from llamad.control.client import INTERFACE, CallError
 from llamad.control.types import Status
+from llamad.daemon import viewing
 from llamad.daemon.generator import Generator
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.report import Report
 from llamad.daemon.runner import Runner, RunnerError, Verb
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
-from llamad.daemon.tasks import spawn
+from llamad.daemon.tasks import in_thread, spawn
 from llamad.daemon.varlink import Peer, Service, standard_error
 
 ADMIN_GROUP = "llamad"
@@ -32,16 +33,22 @@ class ControlApi:
         self._state, self._sync, self._runner, self._report = state, sync, runner, report
 
     def service(self) -> Service:
-        reading = [self.get_status, self.watch, self.get_ledger, self.get_setup]
-        return Service(INTERFACE, [*reading, self.start, self.stop, self.restart, self.reload, self.logs])
+        reading = [self.get_status, self.watch, self.get_ledger, self.get_setup, self.get_files]
+        return Service(INTERFACE, [*reading, self.start, self.stop, self.restart, self.reload, self.logs, self.tail])
+
+    def _may_control(self, peer: Peer) -> bool:
+        return peer.uid in (0, os.geteuid()) or not peer.gids.isdisjoint(group_ids([ADMIN_GROUP]).values())
 
     def _authorize(self, peer: Peer) -> None:
-        if peer.uid not in (0, os.geteuid()) and peer.gids.isdisjoint(group_ids([ADMIN_GROUP]).values()):
+        if not self._may_control(peer):
             raise standard_error("PermissionDenied")
 
     async def _model(self, name: str) -> Model:
         if NAME.fullmatch(name) and name not in (model.name for model in self._state.listed()):
             await self._sync.refresh(name)  # its file may be newer than the last scan
+        return self._listed(name)
+
+    def _listed(self, name: str) -> Model:
         listed = {model.name: model for model in self._state.listed()}
         if name not in listed:
             raise CallError(f"{INTERFACE}.NoSuchModel", {"name": name, "known": list(listed)})
@@ -58,7 +65,11 @@ class ControlApi:
         return {"pools": await self._report.pools()}
 
     async def get_setup(self, peer: Peer) -> Reply:
-        return {"config_dir": str(self._state.layout.config), "systemd": self._state.layout.systemd}
+        layout = self._state.layout
+        return {"config_dir": str(layout.config), "systemd": layout.systemd, "may_control": self._may_control(peer)}
+
+    async def get_files(self, peer: Peer, name: str) -> Reply:
+        return {"files": await in_thread(viewing.files, self._listed(name), self._state.layout, peer)}
 
     async def start(self, peer: Peer, name: str) -> Reply:
         return await self._command(peer, "start", name)
@@ -98,5 +109,12 @@ class ControlApi:
         await self._model(name)
         async with contextlib.aclosing(self._runner.log(name, lines, follow)) as log:
             async for line in log:
+                yield {"line": line}, True
+        yield {}, False
+
+    async def tail(self, peer: Peer, name: str) -> AsyncGenerator[tuple[Reply, bool], None]:
+        self._authorize(peer)
+        async with contextlib.aclosing(viewing.tail(self._listed(name), self._runner)) as lines:
+            async for line in lines:
                 yield {"line": line}, True
         yield {}, False

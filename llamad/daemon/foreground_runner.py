@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import functools
 import logging
 import os
 import resource
@@ -34,7 +35,7 @@ _prctl = ctypes.CDLL(None).prctl
 class Steps:
     admit: Callable[[str], Awaitable[Launch | None]]
     loaded: Callable[[str], Awaitable[object]]
-    ended: Callable[[str, bool], Awaitable[object]]
+    ended: Callable[[str, bool, dict[str, float]], Awaitable[object]]
 
 
 @dataclass
@@ -43,7 +44,7 @@ class _Child:
     process: asyncio.subprocess.Process
     stopping: bool = False
 
-    @property
+    @functools.cached_property
     def server(self) -> Server:
         return Server(self.launch.endpoint, self.launch.api_key)
 
@@ -145,7 +146,7 @@ class ForegroundRunner:
         deliberate = child.stopping or status == 0
         result = "success" if deliberate else "timeout" if stalled else "signal" if status < 0 else "exit-code"
         self._update(name, phase=Phase.STOPPING, pid=0, status=status, result=result)
-        await self.steps.ended(name, deliberate)
+        await self.steps.ended(name, deliberate, child.server.counters)
         queued = self._units[name].queued or (result == "signal" and not child.stopping)
         self._update(name, phase=Phase.STOPPED if deliberate else Phase.FAILED, queued=queued)
 
@@ -205,3 +206,8 @@ class ForegroundRunner:
 
     def log(self, name: str, lines: int, follow: bool) -> AsyncGenerator[str, None]:
         return lines_of("tail", f"--lines={lines}", *(["-F"] if follow else []), str(self._log_file(name)))
+
+    def messages(self, name: str, since: float, lines: int) -> AsyncGenerator[str, None]:
+        """The file holds one run, which has ended if it was last written before then."""
+        file = self._log_file(name)
+        return self.log(name, lines if file.exists() and file.stat().st_mtime >= since else 0, follow=True)

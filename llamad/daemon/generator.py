@@ -6,6 +6,7 @@ import logging
 from llamad.compiler.folder import clash_problems
 from llamad.daemon.runner import Runner, RunnerError
 from llamad.daemon.state import Model, State
+from llamad.daemon.tally import Tally
 from llamad.daemon.tasks import in_thread
 from llamad.generated import Rejection, Store
 from llamad.plan.launch import Launch
@@ -159,6 +160,6 @@ class Generator:
             self._on_disk.discard(model.name)
             model.launch = model.deferred = model.kept = model.compiled = None
             model.rejection = model.failure = model.run = None
-            model.problems = []
+            model.problems, model.tally, model.placement = [], Tally(), None
             self._state.save_run(model)
             self.offer(model)  # another model may have been waiting for its port

@@ -49,7 +49,7 @@ def is_stalled(server: Server, pid: int) -> bool:
         server.health()
         # /health needs only an HTTP thread. Ask the main loop too when a client may be waiting for it.
         if before.clients and not server.asleep():
-            server.requests()
+            server.metrics()
     except Overdue:
         after = host.activity(pid)
         return after.stopped or not (after.worked_since(before, time.monotonic() - began) or MACHINE.works_for(pid))

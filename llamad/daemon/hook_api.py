@@ -9,6 +9,7 @@ from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.systemd_runner import SystemdRunner
 from llamad.daemon.tasks import spawn
 from llamad.daemon.varlink import Peer, Service, standard_error
+from llamad.engine.server import COUNTER_NAMES
 
 
 class HookApi:
@@ -34,6 +35,9 @@ class HookApi:
         await self._authorize(peer, name)
         return {"line": await self._lifecycle.loaded(name)}
 
-    async def ended(self, peer: Peer, name: str, on_purpose: bool) -> dict[str, Any]:
+    async def ended(self, peer: Peer, name: str, on_purpose: bool, counters: dict[str, Any]) -> dict[str, Any]:
         await self._authorize(peer, name)
-        return {"line": await self._lifecycle.ended(name, on_purpose)}
+        # The model can write the file that these come from.
+        numbers = {key: counters[key] for key in COUNTER_NAMES if type(counters.get(key)) is float}
+        numbers = {key: value for key, value in numbers.items() if 0 <= value < 1e18}
+        return {"line": await self._lifecycle.ended(name, on_purpose, numbers)}

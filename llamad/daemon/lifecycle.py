@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from llamad.control.text import ready_line
@@ -54,6 +54,7 @@ class Lifecycle:
                 self.begin_run(model)
             if model.run:
                 model.run.invocation, model.run.restarts = model.unit.invocation, model.unit.restarts
+                model.tally.count("starts")
                 self._state.save_run(model)
         if model.unit.phase is Phase.RUNNING and (run := model.current) and not run.loaded_at:
             run.loaded_at = time.monotonic()
@@ -125,9 +126,10 @@ class Lifecycle:
         output = await self._runner.output(model.name, model.unit.invocation)
         return any(failures.LOCK_FAILED in line for line in output)
 
-    async def ended(self, name: str, on_purpose: bool) -> str:
+    async def ended(self, name: str, on_purpose: bool, counters: Mapping[str, float]) -> str:
         """The unit's status line."""
         model = self._state.model(name)
+        self._state.count(model, model.unit.invocation, counters)
         if not on_purpose:
             self._explanation(model)
             return f"{FAILED}{await self.cause(model)}"
@@ -163,6 +165,9 @@ class Lifecycle:
             if cause == failures.OUT_OF_MEMORY and run and self._ledger.distrust(model, run):
                 cause = "it ran out of memory that llamad had thought enough; start it again, and llama.cpp will fit it"
         log.error("%s: failed: %s", model.name, cause)
+        if not unit.status_line.startswith(FAILED):
+            model.tally.count("failures")
+            self._state.save_run(model)
         if model.unit.invocation == unit.invocation and model.unit.phase is not Phase.STOPPED:
             model.failure = cause
             self._state.notify()

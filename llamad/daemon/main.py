@@ -14,6 +14,7 @@ from llamad.control import address
 from llamad.control.text import printable
 from llamad.daemon.admission import Admission
 from llamad.daemon.api import ControlApi
+from llamad.daemon.events import Events
 from llamad.daemon.foreground_runner import ForegroundRunner, Steps
 from llamad.daemon.generator import Generator
 from llamad.daemon.hangs import watch_for_hangs
@@ -62,7 +63,8 @@ def run(layout: Layout, start: list[str]) -> None:
 
 
 async def _serve(layout: Layout, start: list[str]) -> None:
-    state = State(layout)
+    state, events = State(layout), Events()
+    logging.getLogger("llamad").addHandler(events)
     runner = SystemdRunner() if layout.systemd else ForegroundRunner(layout)
     generator = Generator(state, runner)
     ledger = Ledger(state, start)
@@ -90,7 +92,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         runner.steps = Steps(admission.admit, lifecycle.loaded, lifecycle.ended)
     spawn(watcher.run())
     await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
-    control = ControlApi(state, sync, generator, lifecycle, runner, Report(state, ledger)).service()
+    control = ControlApi(state, sync, generator, lifecycle, runner, Report(state, ledger, events)).service()
     servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))
     spawn(_tell_systemd(state))
     spawn(sync.follow_inputs())

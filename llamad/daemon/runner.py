@@ -59,3 +59,6 @@ class Runner(Protocol):
         """The last lines that one run of the server printed."""
 
     def log(self, name: str, lines: int, follow: bool) -> AsyncGenerator[str, None]: ...
+
+    def messages(self, name: str, since: float, lines: int) -> AsyncGenerator[str, None]:
+        """The log with no prefixes, from this time on and then as it grows."""

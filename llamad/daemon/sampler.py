@@ -3,87 +3,107 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from llamad.daemon.tasks import in_thread, spawn
+from llamad.engine import rates
 from llamad.engine.life import POLL_SECONDS
-from llamad.engine.rates import Reading, decode_rates
+from llamad.engine.rates import Prefill, Reading
 from llamad.engine.server import NoAnswer, Server, Slot
 from llamad.hardware import host
 from llamad.plan.launch import Launch
 
 # With no recent reading to compare, a second one this much later gives the rate.
-_SECOND_READING_SECONDS = 0.4
-_PATIENCE_SECONDS = 0.6
+SECOND_READING_SECONDS = 0.4
+PATIENCE_SECONDS = 0.6
 _IDLE_CPU_SECONDS = 0.03
 
 
+@dataclass(frozen=True)
+class Sample:
+    slots: list[Slot] = field(default_factory=list)
+    slot_rates: dict[int, float] = field(default_factory=dict)
+    decode_rate: float | None = None
+    prefill_rate: float | None = None
+    running: int = 0
+    queued: int | None = None
+    asleep: bool = False
+
+
 class Sampler:
-    def __init__(self, launch: Launch, pid: int) -> None:
+    def __init__(self, launch: Launch, pid: int, on_counters: Callable[[Mapping[str, float]], None]) -> None:
         self._server = Server(launch.endpoint, launch.api_key, timeout=30)
-        self._pid = pid
+        self._pid, self._on_counters = pid, on_counters
         self._cpu = -1.0
         self._reading: Reading | None = None
-        self._round: asyncio.Task[None] | None = None
+        self._prefills: dict[int, Prefill] = {}
         self._began = 0.0
+        self.round: asyncio.Task[None] | None = None
         self.due = 0.0
-        self.rates: dict[int, float] = {}
-        self.running = 0
-        self.queued: int | None = None
-        self.asleep = False
-
-    @property
-    def slots(self) -> list[Slot]:
-        return self._reading.slots if self._reading else []
+        self.sample = Sample()
 
     @property
     def slow(self) -> bool:
         """Older builds do not answer until the batch that they are working on is done."""
-        return self._round is not None and time.monotonic() - self._began >= _PATIENCE_SECONDS
+        return self.round is not None and time.monotonic() - self._began >= PATIENCE_SECONDS
 
-    async def refresh(self) -> None:
-        """Returns soon, with the earlier values if the server is slow."""
-        now = time.monotonic()
-        if not self._round and now >= self.due:
-            self._began, self._round = now, spawn(self._sample())
-        if self._round and not self.slow:
-            await asyncio.wait([self._round], timeout=self._began + _PATIENCE_SECONDS - now)
+    def begin_if_due(self) -> None:
+        if not self.round and time.monotonic() >= self.due:
+            self._began, self.round = time.monotonic(), spawn(self._round())
 
-    async def _sample(self) -> None:
+    async def _round(self) -> None:
         try:
-            await in_thread(self._read)
+            self.sample = await in_thread(self._read)
+            if self._reading and self._reading.counters:
+                self._on_counters(self._reading.counters)
         finally:
-            self._round, self.due = None, time.monotonic() + POLL_SECONDS
+            self.round, self.due = None, time.monotonic() + POLL_SECONDS
 
-    def _read(self) -> None:
+    def _read(self) -> Sample:
         with contextlib.suppress(NoAnswer):
-            self.asleep = self._server.asleep()
-        if self.asleep:
-            self._reading, self.rates, self.running, self.queued = None, {}, 0, 0
-            return
-        if self._server.endpoint.sleeps and not self._has_worked() and not self.rates and not self.running:
-            return  # a question would count as use, and it would never fall asleep
+            if self._server.asleep():
+                self._reading = None
+                return Sample(queued=0, asleep=True)
+        last = self.sample
+        if self._server.endpoint.sleeps and not self._has_worked() and not (last.running or last.slot_rates):
+            # A question would count as use, and it would never fall asleep.
+            return replace(last, decode_rate=0, prefill_rate=0, asleep=False)
+        before = self._reading if self._reading and time.monotonic() - self._reading.time < 4 * POLL_SECONDS else None
+        metrics = None
         with contextlib.suppress(NoAnswer):
-            self.running, self.queued = self._server.requests()
+            metrics = self._server.metrics()
+        counters = metrics.counters if metrics else {}
+        now = self._take(counters)
+        decoding = rates.decode_rates(before, now)
+        total = rates.decode_total(before, now, decoding)
+        self._prefills = rates.follow_prefill(self._prefills if before else {}, now)
+        sample = Sample(now.slots, decoding, total, self._prefill_rate(before, now))
+        if metrics:
+            sample = replace(sample, running=metrics.running, queued=metrics.queued)
+        if total is None and now.slots:
+            self.sample = sample  # the slots are news already
+            time.sleep(SECOND_READING_SECONDS)
+            first, now = now, self._take(counters)
+            decoding = rates.decode_rates(first, now)
+            sample = replace(sample, slots=now.slots, slot_rates=decoding)
+            sample = replace(sample, decode_rate=rates.decode_total(first, now, decoding))
+        self._reading = now
+        prefilling = {slot: prefill.rate for slot, prefill in self._prefills.items() if prefill.rate}
+        return replace(sample, slot_rates=prefilling | sample.slot_rates)
+
+    def _take(self, counters: Mapping[str, float]) -> Reading:
         try:
-            self._read_slots()
+            slots = self._server.slots()
         except NoAnswer:
-            self._reading, self.rates = None, {}
+            slots = []
+        return Reading(time.monotonic(), slots, counters)
+
+    def _prefill_rate(self, before: Reading | None, now: Reading) -> float | None:
+        live = sum(prefill.rate or 0 for prefill in self._prefills.values())
+        unknown = not now.slots or any(slot.phase == "prefill" for slot in now.slots)
+        return live or rates.finished_speed(before, now, "prompt") or (None if unknown else 0)
 
     def _has_worked(self) -> bool:
         before, self._cpu = self._cpu, host.activity(self._pid).cpu_seconds
         return self._cpu - before > _IDLE_CPU_SECONDS
-
-    def _take(self) -> Reading:
-        slots = self._server.slots()
-        return Reading(time.monotonic(), slots)
-
-    def _read_slots(self) -> None:
-        now = self._take()
-        recent = self._reading and now.time - self._reading.time < 4 * POLL_SECONDS
-        rates = decode_rates(self._reading if recent else None, now)
-        if any(slot.phase == "decode" and slot.id not in rates for slot in now.slots):
-            time.sleep(_SECOND_READING_SECONDS)
-            before, now = now, self._take()
-            rates = decode_rates(before, now) | rates
-        decoding = {slot.id for slot in now.slots if slot.phase == "decode"}
-        self._reading, self.rates = now, {slot: rate for slot, rate in rates.items() if slot in decoding}

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import json
 import logging
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamad.compiler.model import Compiled
 from llamad.config.model import ModelConfig
 from llamad.daemon.runner import Phase, Unit
+from llamad.daemon.tally import Tally
 from llamad.generated import Rejection, write
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
@@ -35,6 +38,8 @@ class Run:
     hung: bool = False
     measured: dict[str, int] = field(default_factory=dict)  # bytes on each card, once it had loaded
     spill: str | None = None
+    began: float = field(default_factory=time.time)
+    progress: float = 0
 
     def problem(self) -> str | None:
         on_cpu = self.launch.why_cpu and f'it runs on the CPU, because {self.launch.why_cpu}, or set gpu = "none"'
@@ -69,6 +74,7 @@ class Model:
     failure: str | None = None
     explained: tuple[str, asyncio.Task[str] | None] = ("", None)  # an invocation, and the search for its cause
     crashes: int = 0
+    tally: Tally = field(default_factory=Tally)
 
     @property
     def alive(self) -> bool:
@@ -127,7 +133,17 @@ class State:
         self._changed = asyncio.Event()
 
     def model(self, name: str) -> Model:
-        return self.models.setdefault(name, Model(name))
+        if name not in self.models:
+            self.models[name] = Model(name, tally=Tally.load(self._tally_file(name)))
+        return self.models[name]
+
+    def _tally_file(self, name: str) -> Path:
+        return self.layout.runtime / "counters" / f"{name}.json"
+
+    def count(self, model: Model, invocation: str, counters: Mapping[str, float]) -> None:
+        """An answer can arrive after its server has ended, and that server's last count is in by then."""
+        if counters and invocation == model.unit.invocation:
+            model.tally.update(invocation, counters)
 
     def listed(self) -> list[Model]:
         return [model for _, model in sorted(self.models.items()) if model.config or model.launch or model.current]
@@ -151,6 +167,7 @@ class State:
 
     def save_run(self, model: Model) -> None:
         """So that the next daemon knows what the process was started with."""
+        model.tally.save(self._tally_file(model.name))
         try:
             if model.run:
                 write({self._run_file(model.name): (json.dumps(model.run, default=vars), 0o600)})

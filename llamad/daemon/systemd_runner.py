@@ -161,3 +161,7 @@ class SystemdRunner:
     def log(self, name: str, lines: int, follow: bool) -> AsyncGenerator[str, None]:
         command = ["journalctl", "--quiet", "--all", "--no-hostname", f"--unit={unit_name(name)}", f"--lines={lines}"]
         return lines_of(*command, *(["--follow"] if follow else []))
+
+    def messages(self, name: str, since: float, lines: int) -> AsyncGenerator[str, None]:
+        command = ["journalctl", "--quiet", "--all", "--output=cat", "--follow", f"--unit={unit_name(name)}"]
+        return lines_of(*command, f"--since=@{since:.6f}", f"--lines={lines}")

@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from llamad import __version__
 from llamad.control.client import CallError
@@ -135,7 +135,8 @@ class Service:
         given = {key: value for key, value in (call.get("parameters") or {}).items() if value is not None}
         declared = dict(list(inspect.signature(method).parameters.items())[1:])
         for key in {*given, *declared}:
-            if key not in declared or type(given.get(key, declared[key].default)) is not declared[key].annotation:
+            kind = declared[key].annotation if key in declared else None
+            if not kind or type(given.get(key, declared[key].default)) is not (get_origin(kind) or kind):
                 raise standard_error("InvalidParameter", parameter=key)
         return method(peer, **given)
 

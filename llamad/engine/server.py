@@ -35,6 +35,27 @@ class Slot(NamedTuple):
     phase: str  # idle, prefill or decode
     decoded: int
     context: int
+    # Builds up to b9222 give neither.
+    filled: int | None = None
+    prefilled: int | None = None
+
+
+class Metrics(NamedTuple):
+    running: int
+    queued: int
+    counters: dict[str, float]  # those that this build has
+
+
+_COUNTERS = {
+    "prompt_tokens_total": "prompt_tokens",
+    "prompt_seconds_total": "prompt_seconds",
+    "tokens_predicted_total": "generated_tokens",
+    "tokens_predicted_seconds_total": "generated_seconds",
+    "prompt_tokens_cached_total": "cached_tokens",
+    "spec_decode_num_draft_tokens_total": "drafted_tokens",
+    "spec_decode_num_accepted_tokens_total": "accepted_tokens",
+}
+COUNTER_NAMES = frozenset(_COUNTERS.values())
 
 
 class NoAnswer(Exception):
@@ -50,6 +71,7 @@ class Server:
         self.endpoint = endpoint
         self._headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
         self._timeout = timeout
+        self.counters: dict[str, float] = {}  # from the latest answer that had them
 
     def _connect(self) -> socket.socket:
         endpoint = self.endpoint
@@ -104,10 +126,11 @@ class Server:
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise NoAnswer("/slots") from error
 
-    def requests(self) -> tuple[int, int]:
-        """How many requests are running, and how many wait for a slot."""
-        found = dict(re.findall(rb"(?m)^llamacpp:requests_(\w+) (\d{1,9})\b", self._get("/metrics")))
-        return int(found.get(b"processing", 0)), int(found.get(b"deferred", 0))
+    def metrics(self) -> Metrics:
+        rows = re.findall(rb"(?m)^llamacpp:(\w+) (\d{1,18}(?:\.\d+)?(?:e[+-]\d\d)?)$", self._get("/metrics"))
+        found = {name.decode(): float(value) for name, value in rows}
+        self.counters = {ours: found[theirs] for theirs, ours in _COUNTERS.items() if theirs in found}
+        return Metrics(int(found.get("requests_processing", 0)), int(found.get("requests_deferred", 0)), self.counters)
 
     def busy(self) -> bool:
         """Whether a stop would cut a request."""
@@ -115,7 +138,7 @@ class Server:
             if self.asleep():
                 return False
             try:
-                return any(self.requests())
+                return any(self.metrics()[:2])
             except Overdue:
                 raise
             except NoAnswer:  # metrics = false
@@ -134,4 +157,8 @@ def _slot(slot: dict[str, Any]) -> Slot:
         phase = "decode"
     else:
         phase, decoded = "prefill", 0  # older builds still show the count of the slot's last request
-    return Slot(int(slot["id"]), slot.get("id_task"), phase, decoded, int(slot["n_ctx"]))
+    filled, prefilled = (
+        int(slot[key]) if key in slot else None for key in ("n_prompt_tokens", "n_prompt_tokens_processed")
+    )
+    filled = 0 if slot.get("id_task", -1) == -1 else filled  # it has never been used
+    return Slot(int(slot["id"]), slot.get("id_task"), phase, decoded, int(slot["n_ctx"]), filled, prefilled)

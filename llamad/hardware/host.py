@@ -1,8 +1,10 @@
 """Host memory, and what one process uses of it."""
 
 import contextlib
+import math
 import os
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +48,26 @@ def process_memory(pid: int) -> ProcessMemory | None:
     if "VmRSS" not in (sizes := _sizes(f"/proc/{pid}/status")):
         return None
     return ProcessMemory(sizes["VmRSS"], sizes["VmLck"], sizes["RssAnon"] + min(sizes["VmLck"], sizes["RssFile"]))
+
+
+def bytes_taken_in(pid: int) -> int:
+    """A file is either mapped or read."""
+    read = re.search(r"rchar: (\d+)", _text(f"/proc/{pid}/io"))
+    return max(_sizes(f"/proc/{pid}/status").get("RssFile", 0), int(read[1]) if read else 0)
+
+
+class CpuMeter:
+    def __init__(self) -> None:
+        self._at = -math.inf
+        self._percent: float | None = None
+
+    def percent(self) -> float | None:
+        """Since the reading before, unless that was long ago."""
+        age = time.monotonic() - self._at
+        if age > 0.3:
+            self._at, found = time.monotonic(), psutil.cpu_percent()
+            self._percent = found if age < 120 else None
+        return self._percent
 
 
 def locked_memory(pid: int) -> tuple[int | None, float]:

@@ -1,5 +1,7 @@
 """/usr/lib/llamad/hook STEP NAME"""
 
+import contextlib
+import json
 import os
 import signal
 import sys
@@ -9,7 +11,7 @@ from llamad.hooks.common import announce, ask, stop_mark
 
 def refuse(name: str) -> int:
     alone = "Failed: llamad is not running, and left no settings that can start; see `systemctl status llamad`"
-    announce(ask("Ended", 1, name=name, on_purpose=False).get("line") or alone, bad=True)
+    announce(ask("Ended", 1, name=name, on_purpose=False, counters={}).get("line") or alone, bad=True)
     return 1
 
 
@@ -18,7 +20,10 @@ def ended(name: str) -> int:
         return 0
     on_purpose = os.path.exists(stop_mark()) or os.environ["SERVICE_RESULT"] == "success"
     alone = f"Ended with {os.environ['EXIT_CODE']} {os.environ['EXIT_STATUS']}; see `journalctl -u llamad@{name}`"
-    line = ask("Ended", 0 if on_purpose else 1, name=name, on_purpose=on_purpose).get("line")
+    counters = {}
+    with contextlib.suppress(OSError, ValueError), open(stop_mark()) as mark:
+        counters = json.load(mark)
+    line = ask("Ended", 0 if on_purpose else 1, name=name, on_purpose=on_purpose, counters=counters).get("line")
     announce("Stopped" if on_purpose else line or alone, bad=not on_purpose)
     return 0
 

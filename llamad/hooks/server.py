@@ -49,5 +49,8 @@ def drain(name: str) -> int:
     with contextlib.suppress(OSError, ValueError):  # the limit is the one thing that counts as it is now
         facts["drain_seconds"] = _facts(name)["drain_seconds"]
     waiting = f"STATUS=Waiting for requests to finish\nEXTEND_TIMEOUT_USEC={_STALL_USEC}"
-    life.drain_and_end(_server(facts), int(os.environ["MAINPID"]), facts["drain_seconds"], lambda: notify(waiting))
+    server = _server(facts)
+    life.drain_and_end(server, int(os.environ["MAINPID"]), facts["drain_seconds"], lambda: notify(waiting))
+    with open(stop_mark(), "w") as mark:  # for the next hook, which speaks to the daemon anyway
+        json.dump(server.counters, mark)
     return 0

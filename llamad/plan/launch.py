@@ -56,6 +56,7 @@ class Launch:
     gpus: list[str]
     placement: Placement | None = None
     why_cpu: str | None = None  # on a machine that has a card
+    logs_prompts: bool = True
 
     @property
     def api_key(self) -> str | None:

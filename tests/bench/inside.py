@@ -1,10 +1,16 @@
 """Runs on a test host, and prints the figures as Markdown rows."""
 
+import fcntl
 import json
+import os
+import pty
+import select
 import socket
 import statistics
+import struct
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 
@@ -130,6 +136,10 @@ def with_models(count):
         "Save to applied": f"{save_to_applied(count):.0f} ms",
         "`llamad status`": f"{median(run, 'llamad', 'status'):.0f} ms",
         "`llamad-top --once`": f"{median(run, 'llamad-top', '--once', rounds=5):.0f} ms",
+        "`llamad-top`, first frame": f"{first_frame():.0f} ms",
+        "`llamad-top`, a key": f"{key_to_frame():.0f} ms",
+        "`llamad-top` + the daemon, share of a core, 10 running": watching_cost(),
+        "`llamad metrics`": f"{median(run, 'llamad', 'metrics', rounds=5):.0f} ms",
         "`llamad gpus`": f"{median(run, 'llamad', 'gpus', rounds=5):.0f} ms",
         "`llamad fit NAME`": f"{median(run, 'llamad', 'fit', 'm1', rounds=5):.0f} ms",
         "`llamad fit FILE`": f"{median(run, 'llamad', 'fit', MODEL, rounds=5):.0f} ms",
@@ -138,6 +148,77 @@ def with_models(count):
         "`systemctl restart llamad`": f"{median(run, 'systemctl', 'restart', 'llamad', rounds=5):.0f} ms",
         "The daemon, idle": idle_cost(),
     }
+
+
+def dashboard(keys=0):
+    """The ms to its first frame with a model, the ms from each key to its frame, its process and its terminal."""
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
+
+    def read_until(wanted):
+        seen = b""
+        while wanted not in seen:
+            seen += os.read(ours, 1 << 16)
+
+    began = time.perf_counter()
+    top = subprocess.Popen(
+        "llamad-top", stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm-256color"}
+    )
+    os.close(theirs)
+    read_until(b"127.0.0.1:9000")
+    first, pressed = (time.perf_counter() - began) * 1000, []
+    for _ in range(keys):
+        while select.select([ours], [], [], 0.2)[0]:
+            os.read(ours, 1 << 16)
+        pressed.append(timed(lambda: os.write(ours, b"j") and read_until(b"> ")))
+    return first, pressed, top, ours
+
+
+def close(top, terminal):
+    top.kill()
+    top.wait()
+    os.close(terminal)
+
+
+def first_frame():
+    runs = []
+    for _ in range(7):
+        first, _, *handles = dashboard()
+        close(*handles)
+        runs.append(first)
+        time.sleep(0.3)
+    return statistics.median(runs)
+
+
+def key_to_frame():
+    _, pressed, *handles = dashboard(keys=11)
+    close(*handles)
+    return statistics.median(pressed)
+
+
+def watching_cost():
+    """Ten models run, and one of them streams all the time."""
+
+    def cpu_seconds(pid):
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    units = [f"llamad@m{number}" for number in range(1, 10)]
+    run("systemctl", "start", *units)
+    request = """curl -s 127.0.0.1:9000/completion -d '{"prompt": "Once", "n_predict": 400, "ignore_eos": true}'"""
+    load = subprocess.Popen(f"while :; do {request}; done", shell=True, stdout=subprocess.DEVNULL)
+    _, _, top, terminal = dashboard()
+    pids = [top.pid, run("systemctl", "show", "--value", "-p", "MainPID", "llamad").strip()]
+    for seconds in (3, 30):
+        before, deadline = [cpu_seconds(pid) for pid in pids], time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            if select.select([terminal], [], [], 0.1)[0]:
+                os.read(terminal, 1 << 16)
+    shares = [(cpu_seconds(pid) - then) / 0.3 for pid, then in zip(pids, before, strict=True)]
+    close(top, terminal)
+    load.kill()
+    run("systemctl", "stop", *units)
+    return "{:.1f}% + {:.1f}%".format(*shares)
 
 
 start_against_bare()

@@ -49,7 +49,7 @@ def _root(suite):
         shutil.rmtree(draft, ignore_errors=True)
         draft.parent.mkdir(parents=True, exist_ok=True)
         packages = _PACKAGES + (
-            ",llama.cpp-tools,llama.cpp-tools-extra,libggml0-backend-vulkan,mesa-vulkan-drivers"
+            ",llama.cpp-tools,llama.cpp-tools-extra,libggml0-backend-vulkan,mesa-vulkan-drivers,openssh-server,openssh-client"
             if suite == "forky"
             else ""
         )
@@ -214,7 +214,7 @@ class Host:
             systemctl stop llamad
             systemctl reset-failed
             rm -rf /etc/systemd/system/llamad@* /etc/systemd/system/*.wants/llamad@* /var/lib/llamad/* /etc/llama.cpp
-            rm -rf /var/lib/llamad/.defaults /run/systemd/system/llamad@*
+            rm -rf /var/lib/llamad/.defaults /run/llamad/counters /run/systemd/system/llamad@*
             systemctl daemon-reload
             systemctl start llamad
             """

@@ -28,12 +28,12 @@ def test_from_three_lines_to_a_busy_dashboard(host):
 
     def busy_screen():
         screen = host.sh("tmux capture-pane -p -t top", user="alice")
-        return re.search(r"qwen +busy +1/4 +[1-9]\d*\.\d +\d+ MiB RAM", screen) and screen
+        return re.search(r"qwen +busy .*\d+ MiB +1/4 +[1-9]\d*\.\d", screen) and screen
 
-    assert re.search(r"\d +decode +\d+ +8192 +[1-9]\d*\.\d", wait_for(busy_screen))
+    assert re.search(r"\d +decode .*\d+/8192 +[1-9]\d*\.\d", wait_for(busy_screen))
     host.sh("tmux send-keys -t top q", user="alice")
     wait_for(lambda: host.run("tmux has-session -t top", user="alice").returncode)
-    assert re.search(r"qwen +busy +1/4", host.sh("llamad-top | cat", user="alice"))
+    assert re.search(r"qwen +busy .* 1/4", host.sh("llamad-top | cat", user="alice"))
     host.sh("pkill -x curl")
     stream.finish()
 
@@ -77,7 +77,7 @@ def test_the_daemon_is_a_notify_service_with_a_watchdog(host):
 
 
 def test_a_failed_load_says_why_at_once(host):
-    host.configure("qwen", "port = 8080\n[server]\nctx-size = 20000000\nparallel = 1\nfit = false\n")
+    host.configure("qwen", "port = 8080\n[server]\nctx-size = 20000000\nparallel = 1\nfit = true\n")
     began = time.monotonic()
     assert host.run("systemctl start llamad@qwen").returncode == 1
     assert time.monotonic() - began < 15

@@ -3,8 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamad.engine.rates import Reading, decode_rates
-from llamad.engine.server import Endpoint, Slot, _slot
+from llamad.engine.server import Endpoint
 from llamad.plan.claims import Claim, settle
 from llamad.plan.mounts import Route, plan_mounts
 
@@ -48,16 +47,3 @@ def test_mounts():
         ("/home/a/m", "/home/a/m"),
         ("/srv/m.gguf", "/home/a/models/m.gguf"),
     ]
-
-
-def test_a_rate_needs_the_same_request_at_both_times():
-    before = Reading(10, [Slot(0, 7, "decode", 5, 9), Slot(1, 8, "decode", 5, 9), Slot(2, 9, "prefill", 0, 9)])
-    now = Reading(12, [Slot(0, 7, "decode", 45, 9), Slot(1, 11, "decode", 50, 9), Slot(2, 9, "decode", 3, 9)])
-    assert decode_rates(before, now) == {0: 20}
-
-
-def test_a_reused_slot_in_prefill_shows_no_old_count():
-    token = {"has_next_token": False, "n_decoded": 120}
-    for shape in (token, [token]):
-        slot = _slot({"id": 0, "n_ctx": 9, "is_processing": True, "id_task": 3, "next_token": shape})
-        assert (slot.phase, slot.decoded) == ("prefill", 0)

@@ -1,124 +1,280 @@
 """The live screen."""
 
-import threading
+import functools
+import queue
 import time
+from collections.abc import Callable
 from typing import ClassVar
 
 from rich.text import Text
+from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalScroll
+from textual.containers import Horizontal
 from textual.message import Message
-from textual.widgets import DataTable, Footer, Static
 
-from llamad.control import text
-from llamad.control.client import CallError, Client, Unreachable
-from llamad.control.types import Status
-from llamad_top import views
+from llamad.control.client import CallError, Unreachable
+from llamad.control.text import printable
+from llamad_top import detail, summary, table
+from llamad_top.board import SORTS, Board, Row
+from llamad_top.drawing import folded, line
+from llamad_top.feeds import FileFeed, LogFeed, in_background
+from llamad_top.keys import KEYS, key_line
+from llamad_top.link import Link, Update
+from llamad_top.pane import Draw, Pane
+
+_LEAST_WIDTH, _LEAST_HEIGHT = 60, 16
+_TALL = 40  # from here on, the log and the events have room beside the rest
+_VIEWS = {"slots": ["slots"], "log": ["log"], "config": ["toml", "generated"], "events": ["events"]}
 
 
-class Arrived(Message):
-    def __init__(self, status: Status) -> None:
-        super().__init__()
-        self.status = status
+class Changed(Message):
+    """Many of these that wait are one redraw."""
 
-
-class Lost(Message):
-    def __init__(self, reason: str) -> None:
-        super().__init__()
-        self.reason = reason
+    def can_replace(self, message: Message) -> bool:
+        return isinstance(message, Changed)
 
 
 class Top(App[None]):
     CSS_PATH = "app.tcss"
     ENABLE_COMMAND_PALETTE = False
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("q", "quit", "Quit"),
-        Binding("ctrl+c", "quit", show=False),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding(key.keys, key.action) for key in KEYS]
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._status: Status | None = None
-        self._models: DataTable[Text] = DataTable(
-            id="models", cursor_type="row", cursor_foreground_priority="renderable"
-        )
+    def __init__(self, links: list[Link], updates: queue.SimpleQueue[Update]) -> None:
+        super().__init__(ansi_color=True)
+        self.theme = "ansi-dark"  # it paints nothing, so the terminal's own light or dark look shows
+        self.board, self._updates = Board(links), updates
+        self._view, self._typing, self._message = "slots", False, line()
+        self._held: dict[Link, Update] = {}
+        self._fed: dict[str, object] = {}
+        self._log_feed: LogFeed | None = None
+        self._file_feed: FileFeed | None = None
+        board, of_row = self.board, self._of_row
+        self._panes = {
+            pane.id: pane
+            for pane in [
+                Pane("headline", lambda width, _: summary.headline(board, width)),
+                Pane("hardware", lambda width, _: summary.hardware(board, width)),
+                Pane("notices", lambda width, _: summary.notices(board, width, max(self.size.height // 6, 3))),
+                Pane("models", lambda width, _: table.models(board, width), heading=1),
+                Pane("slots", of_row(lambda row, width, _: detail.overview(row, width))),
+                Pane("graphs", of_row(detail.graphs)),
+                Pane(
+                    "toml", lambda width, _: detail.files(self._file_feed.files[:1] if self._file_feed else [], width)
+                ),
+                Pane(
+                    "generated",
+                    lambda width, _: detail.files(self._file_feed.files[1:] if self._file_feed else [], width),
+                ),
+                Pane("log", self._draw_log, follows=True),
+                Pane("events", self._draw_events, follows=True),
+                Pane("keys", self._draw_keys),
+                Pane("small", lambda *_: [line(f"llamad-top needs {_LEAST_WIDTH}x{_LEAST_HEIGHT}.")]),
+            ]
+        }
+
+    def _of_row(self, draw: Callable[[Row, int, int], list[Text]]) -> Draw:
+        return lambda width, height: draw(row, width, height) if (row := self.board.selected) else []
+
+    def _draw_log(self, width: int, _: int) -> list[Text]:
+        if not self._may_control:
+            return [line(("The log is for root and the group llamad.", "dim"))]
+        return [
+            part for raw in (self._log_feed.lines.copy() if self._log_feed else ()) for part in folded(raw, "", width)
+        ]
+
+    def _draw_events(self, width: int, _: int) -> list[Text]:
+        return detail.events(self.board, width) + (summary.notices(self.board, width) if self._view == "events" else [])
+
+    def _draw_keys(self, width: int, _: int) -> list[Text]:
+        if self._typing:
+            return [
+                line(
+                    (" filter: ", "bold"),
+                    self.board.filter,
+                    (" ", "reverse"),
+                    ("  Enter keeps it, Esc clears it", "dim"),
+                )
+            ]
+        keys = [key for key in KEYS if key.label and (self._may_control or not key.controls)]
+        if len(key_line(keys, tight=True)) > width:
+            keys = [key for key in keys if key.label not in ("sort", "pause")]
+        return [self._message] * bool(self._message) + [key_line(keys, tight=len(key_line(keys)) > width)]
+
+    @property
+    def _may_control(self) -> bool:
+        return bool(self.board.selected and self.board.selected.machine.may_control)
 
     def compose(self) -> ComposeResult:
-        yield Static(id="lost", markup=False)
-        yield Static(id="memory")
-        yield Static(id="problems")
-        yield Static(id="empty", markup=False)
-        yield self._models
-        with VerticalScroll(id="detail"):
-            yield Static(id="slots")
-        yield Footer()
+        panes = self._panes
+        yield from (panes[name] for name in ("small", "headline", "hardware", "notices", "models"))
+        yield Horizontal(panes["slots"], panes["graphs"], id="overview")
+        yield Horizontal(panes["toml"], panes["generated"], id="config")
+        yield Horizontal(panes["log"], panes["events"], id="journal")
+        yield panes["keys"]
 
     def on_mount(self) -> None:
-        for column in views.MODEL_COLUMNS:
-            self._models.add_column(column, key=column)
-        self._models.border_title = "Models"
-        self._models.focus()
-        # A daemon thread, so that quitting never waits for a quiet socket.
-        threading.Thread(target=self._listen, daemon=True).start()
+        self.on_changed()
 
-    def _listen(self) -> None:
-        while self.is_running:
+    def on_resize(self) -> None:
+        self.wake()
+
+    def wake(self) -> None:
+        """From any thread."""
+        self.post_message(Changed())
+
+    def on_changed(self) -> None:
+        while not self._updates.empty():
+            update = self._updates.get()
+            self._held[update.link] = update
+        if self.board.paused:
+            return
+        for update in self._held.values():
+            was_lost = any(
+                machine.lost and machine.status for machine in self.board.machines if machine.link is update.link
+            )
+            machine = self.board.take(update, time.monotonic())
+            if was_lost and not machine.lost:
+                self._say(f"Connected to {machine.name} again.", "green")
+        self._held = {}
+        self._redraw()
+
+    def _redraw(self) -> None:
+        board, panes, (width, height) = self.board, self._panes, self.size
+        row, is_tall = board.selected, height >= _TALL
+        classes = {self._view if row or self._view == "events" else "empty", "tall" if is_tall else "short"}
+        classes = {"small"} if width < _LEAST_WIDTH or height < _LEAST_HEIGHT else classes
+        if self.screen_stack[0].classes != classes:
+            self.screen_stack[0].set_classes(classes)
+        self._feed(row, "log" in classes or classes == {"slots", "tall"})
+        name = printable(board.prefix(row.machine) + row.model["name"]) if row else ""
+        titles = {"slots": name, "graphs": "History", "toml": name, "generated": "Generated", "log": f"Log of {name}"}
+        chosen = f", matching “{printable(board.filter)}”" * bool(board.filter)
+        for key, title in (titles | {"events": "Events", "models": f"Models by {board.sort}{chosen}"}).items():
+            panes[key].entitle(title)
+        for pane in panes.values():
+            pane.redraw()
+
+    def _feed(self, row: Row | None, shows_log: bool) -> None:
+        """A feed ends with its connection, so a daemon that is back gets new ones."""
+        key = row.key if row and not row.machine.lost else None
+        wanted: dict[str, object] = {
+            "log": shows_log and self._may_control and key,
+            "files": self._view == "config" and key,
+        }
+        if wanted["log"] != self._fed.get("log"):
+            if self._log_feed:
+                self._log_feed.close()
+            self._log_feed = LogFeed(row.machine.link, row.model["name"], self.wake) if row and wanted["log"] else None
+        if wanted["files"] != self._fed.get("files"):
+            if self._file_feed:
+                self._file_feed.close()
+            self._file_feed = (
+                FileFeed(row.machine.link, row.model["name"], self.wake) if row and wanted["files"] else None
+            )
+        self._fed = wanted
+
+    def _say(self, sentence: str, style: str = "") -> None:
+        self._message = said = line((f" {sentence}", style))
+
+        def clear() -> None:
+            if self._message is said:
+                self._message = line()
+                self._redraw()
+
+        self.set_timer(6, clear)
+        self._redraw()
+
+    def _rearrange(self) -> None:
+        self.board.arrange()
+        self.action_move(0)
+
+    def on_key(self, event: events.Key) -> None:
+        if not self._typing or event.key in ("up", "down", "ctrl+c"):
+            return
+        event.prevent_default()
+        if event.key in ("enter", "escape"):
+            self._typing, self.board.filter = False, self.board.filter * (event.key == "enter")
+        elif event.key == "backspace":
+            self.board.filter = self.board.filter[:-1]
+        elif event.is_printable:
+            self.board.filter = f"{self.board.filter}{event.character}"[:64]
+        self._rearrange()
+
+    def on_click(self, event: events.Click) -> None:
+        pane = self._panes["models"]
+        if event.widget is pane and pane.content_region.contains_point(event.screen_offset):
+            index = pane.index_at(event.screen_y - pane.content_region.y) - 1
+            if 0 <= index < len(self.board.rows):
+                self.action_move(index - self.board.index)
+
+    def action_move(self, rows: int) -> None:
+        self.board.select(self.board.index + rows)
+        self._redraw()
+        self._panes["models"].reveal(self.board.index + 1)
+
+    def action_page(self, direction: int) -> None:
+        if self._view == "slots":
+            self.action_move(direction * max(self._panes["models"].size.height - 1, 1))
+        for pane in (self._panes[name] for name in _VIEWS[self._view]):
+            pane.scroll_relative(y=direction * max(pane.size.height - 1, 1), animate=False)
+
+    def action_view(self, view: str) -> None:
+        self._view = "slots" if view == self._view or (view == "log" and not self._may_control) else view
+        self._redraw()
+
+    def action_leave(self) -> None:
+        self.board.filter *= self._view != "slots"
+        self._view = "slots"
+        self._rearrange()
+
+    def action_filter(self) -> None:
+        self._typing = True
+        self._redraw()
+
+    def action_sort(self) -> None:
+        self.board.sort = [*SORTS, *SORTS][list(SORTS).index(self.board.sort) + 1]
+        self._rearrange()
+
+    def action_pause(self) -> None:
+        self.board.paused = not self.board.paused
+        self.on_changed()
+        self._redraw()
+
+    def action_help(self) -> None:
+        from llamad_top.dialogs import Help
+
+        self.push_screen(Help(self._may_control))
+
+    def action_command(self, verb: str) -> None:
+        if not (row := self.board.selected) or not self._may_control:
+            return
+        name = row.model["name"]
+        # What is on the screen may be old, while it is paused.
+        status = self._held[row.machine.link].status if row.machine.link in self._held else row.machine.status
+        is_busy = any(
+            model["name"] == name and model["state"] == "busy" for model in (status["models"] if status else [])
+        )
+        if verb == "Start" or not is_busy:
+            self._send(row, verb, True)
+        else:
+            from llamad_top.dialogs import Confirm
+
+            question = f"{name} is busy. {verb} it once its requests have finished?"
+            self.push_screen(Confirm(question), functools.partial(self._send, row, verb))
+
+    def _send(self, row: Row, verb: str, confirmed: bool | None) -> None:
+        name = row.model["name"]
+
+        def call() -> None:
             try:
-                with Client(timeout=15) as client:
-                    for status in client.stream("Watch"):
-                        if not self.post_message(Arrived(status)):
-                            return
+                with row.machine.link.client() as client:
+                    client.call(verb, name=name)
+                self.call_later(self._say, f"{name}: {verb.lower()} done.", "green")
             except (Unreachable, CallError) as error:
-                self.post_message(Lost(str(error)))
-            time.sleep(1)
+                reason = error.parameters.get("reason", error.name) if isinstance(error, CallError) else error
+                self.call_later(self._say, f"{name}: {verb.lower()} failed: {reason}", "red")
 
-    def _show(self, selector: str, content: Text | str) -> None:
-        """A part with nothing to say takes no room."""
-        widget = self.query_one(selector, Static)
-        widget.display = bool(content)
-        widget.update(content)
-
-    def on_lost(self, message: Lost) -> None:
-        self._show("#lost", f"{message.reason}. Reconnecting…")
-        self.screen.add_class("stale")
-
-    def on_arrived(self, message: Arrived) -> None:
-        status = self._status = message.status
-        self.screen.remove_class("stale")
-        self._show("#lost", "")
-        self._show("#problems", views.problems(status))
-        self._show("#empty", "" if status["models"] else text.first_steps(status))
-        self.query_one("#memory", Static).update(views.memory(status))
-        self._models.display = self.query_one("#detail").display = bool(status["models"])
-        self._update_rows({model["name"]: views.model_cells(model, status) for model in status["models"]})
-        self._update_slots()
-
-    def _selected(self) -> str | None:
-        table = self._models
-        return table.ordered_rows[table.cursor_row].key.value if table.row_count else None
-
-    def _update_rows(self, rows: dict[str, list[Text]]) -> None:
-        table = self._models
-        if [key.value for key in table.rows] != list(rows):
-            selected = self._selected()
-            table.clear()
-            for name, cells in rows.items():
-                table.add_row(*cells, key=name)
-            if selected in rows:  # the cursor follows the model, not the row
-                table.move_cursor(row=table.get_row_index(selected))
-            table.focus()
-        for name, cells in rows.items():
-            for column, old, new in zip(views.MODEL_COLUMNS, table.get_row(name), cells, strict=True):
-                if old != new:
-                    table.update_cell(name, column, new, update_width=len(new) > len(old))
-
-    def on_data_table_row_highlighted(self) -> None:
-        self._update_slots()
-
-    def _update_slots(self) -> None:
-        selected = self._selected()
-        for model in self._status["models"] if self._status else []:
-            if model["name"] == selected:
-                self.query_one("#detail").border_title = Text(f"Slots of {selected}")
-                self.query_one("#slots", Static).update(views.slots(model))
+        if confirmed:
+            self._say(f"{name}: {verb.lower()} under way…")
+            in_background(call)

@@ -1,0 +1,97 @@
+"""One model, as clients see it."""
+
+from collections.abc import Mapping
+
+from llamad.control.types import Counters, ModelStatus, SlotStatus
+from llamad.daemon.runner import Phase
+from llamad.daemon.sampler import Sample, Sampler
+from llamad.daemon.state import Model
+from llamad.hardware import host
+from llamad.hardware.nvidia import Reading
+
+
+def _rounded(rate: float | None) -> float | None:
+    return None if rate is None else round(rate, 1)
+
+
+def model_status(model: Model, sampler: Sampler | None, cards: Mapping[str, Reading]) -> ModelStatus:
+    run, pid = model.current, model.unit.pid
+    launch = run.launch if run else model.launch
+    sample = sampler.sample if sampler else Sample()
+    slots = [
+        SlotStatus(
+            id=slot.id,
+            phase=slot.phase,
+            context_size=slot.context,
+            context_tokens=slot.filled,
+            decoded_tokens=slot.decoded,
+            tokens_per_second=_rounded(sample.slot_rates.get(slot.id)) if slot.phase == "decode" else None,
+            prefill_tokens_per_second=_rounded(sample.slot_rates.get(slot.id)) if slot.phase == "prefill" else None,
+        )
+        for slot in sample.slots
+    ]
+    held = {card: found.by_process[pid] for card, found in cards.items() if pid in found.by_process}
+    memory = host.process_memory(pid) if pid else None
+    placement, planned = (launch.placement, launch.gpus) if launch else (None, [])
+    moved_by_server = run and run.spill and placement and "fit" not in placement.options
+    return ModelStatus(
+        name=model.name,
+        state=_state_word(model, sample, slow=bool(sampler and sampler.slow)),
+        kind="pinned" if model.alive else None,
+        load_progress=_progress(model),
+        problem=model.problem(),
+        restart_pending=model.restart_pending,
+        outdated=model.outdated(),
+        url=launch.endpoint.url if launch else None,
+        served_as=launch.served_as if launch else None,
+        pid=pid or None,
+        tokens_per_second=_rounded(sample.decode_rate),
+        prefill_tokens_per_second=_rounded(sample.prefill_rate),
+        slots=slots,
+        queued=sample.queued,
+        counters=_counters(model.tally.totals()),
+        context_size=slots[0]["context_size"] if slots else placement.context if placement else None,
+        layers=placement.layers if placement else None,
+        gpu_layers=placement.gpu_layers if placement and not moved_by_server else None,
+        gpus=planned if held.keys() <= set(planned) else list(held),
+        vram_bytes=sum(held.values()) if held else None,
+        ram_bytes=memory.resident if memory else None,
+        locked_bytes=memory.locked if memory else None,
+    )
+
+
+def _counters(totals: Mapping[str, float]) -> Counters:
+    def whole(name: str) -> int | None:
+        return int(totals[name]) if name in totals else None
+
+    return Counters(
+        starts=whole("starts") or 0,
+        failures=whole("failures") or 0,
+        prompt_tokens=whole("prompt_tokens"),
+        prompt_seconds=totals.get("prompt_seconds"),
+        generated_tokens=whole("generated_tokens"),
+        generated_seconds=totals.get("generated_seconds"),
+        cached_tokens=whole("cached_tokens"),
+        drafted_tokens=whole("drafted_tokens"),
+        accepted_tokens=whole("accepted_tokens"),
+    )
+
+
+def _progress(model: Model) -> float | None:
+    """The server gives no percentage, but the kernel knows how much of the file it has taken in."""
+    run, request = model.current, model.request
+    if not (run and model.unit.phase is Phase.STARTING and model.unit.pid and request and request.demand):
+        return None
+    share = host.bytes_taken_in(model.unit.pid) / max(request.demand.shape.weights, 1)
+    run.progress = max(run.progress, round(min(share, 0.99), 2))
+    return run.progress
+
+
+def _state_word(model: Model, sample: Sample, *, slow: bool) -> str:
+    phase = model.unit.phase
+    if phase is Phase.RUNNING:
+        working = any(slot.phase != "idle" for slot in sample.slots) if sample.slots else sample.running
+        return "asleep" if sample.asleep else "busy" if working or slow else "idle"
+    if phase is Phase.STOPPING and model.unit.result != "success":
+        return Phase.FAILED.value
+    return "invalid" if phase is Phase.STOPPED and not model.launch and model.problem() else phase.value

@@ -1,0 +1,33 @@
+"""What may be shown of a server's log where no prompt may appear."""
+
+import re
+from collections.abc import Mapping
+
+from llamad.engine.build import Build
+
+_STAMP = r"(?:\d+\.\d\d\.\d{3}\.\d{3} )?(?:[IWE] )?"
+# A line that the server or systemd began. Any other continues a message, which may be quoting a conversation.
+_OWN_LINE = re.compile(
+    _STAMP + r"(?:(?:srv|slot|cmn|que|res|spec) +[\w()]+: |main: |[a-z]+_\w+: | *(?:prompt eval|eval|total) time = "
+    r"|draft acceptance|(?:Start|Stopp)(?:ed|ing) llamad@|llamad@\S+: |Serving model |Failed|Stopped$)"
+)
+_QUOTATION = re.compile(r"""(?i)(?<!\w)(['"`])(?![/\w.-]{0,200}\1)|[{<]|(?<=exception:)|(?<=output:)|(?<=input at )""")
+# Older builds log each of llamad's own questions.
+_NOISE = re.compile(r"request: GET \S*/(slots|metrics|health|props) |all slots are idle")
+
+
+def logs_prompts(options: Mapping[str, str], env: Mapping[str, str], build: Build) -> bool:
+    """At its debug level, which was 1 before levels had names, and whose number has moved since."""
+    key = build.lookup("verbosity")[0]
+    debug = re.search(r"(\d): debug", build.options[key].description) if key in build else None
+    level = options.get(key, "0")
+    is_loud = not level.isdecimal() or int(level) >= int(debug[1] if debug else 1)
+    return is_loud or options.get(build.lookup("verbose")[0]) == "true" or "LLAMA_SERVER_SLOTS_DEBUG" in env
+
+
+def without_prompts(line: str) -> str | None:
+    """For a server that has taken requests. Its errors quote what they could not parse."""
+    if not _OWN_LINE.match(line) or _NOISE.search(line):
+        return None
+    quoted = _QUOTATION.search(line)
+    return f"{line[: quoted.start()].rstrip()} …" if quoted else line
