@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import subprocess
 import threading
 from collections.abc import Callable
@@ -26,9 +27,9 @@ _MAX_REMEMBERED = 2048
 # A build that reads config.ini says so when there is one. Either way, the user's own is out of sight.
 _WITH_EMPTY_INI = (
     'd=$(mktemp -d) && mkdir "$d/llama.cpp" && : >"$d/llama.cpp/config.ini" || exit; '
-    'XDG_CONFIG_HOME=$d "$@"; s=$?; rm -rf "$d"; exit $s'
+    'XDG_CONFIG_HOME=$d "$@" </dev/null; s=$?; rm -rf "$d"; exit $s'
 )
-_WITH_NO_INI = 'XDG_CONFIG_HOME=/nonexistent exec "$@"'
+_WITH_NO_INI = 'XDG_CONFIG_HOME=/nonexistent exec "$@" </dev/null'
 
 # How to run a command in a sandbox: the real command, and more arguments for subprocess.
 Enter = Callable[[Sandbox, list[str]], tuple[list[str], dict[str, Any]]]
@@ -134,11 +135,13 @@ class Probes:
 
     def _run(self, sandbox: Sandbox, command: list[str]) -> _Answer:
         script = _WITH_EMPTY_INI if command[-1] == "--help" else _WITH_NO_INI
-        argv, extra = self._enter(sandbox, ["/bin/sh", "-c", script, "sh", *command])
+        # On its input, because a daemon-reload at the wrong moment changes each $ in a transient unit's command.
+        script = f"set -- {shlex.join(command)}\n{script}\n"
+        argv, extra = self._enter(sandbox, ["/bin/sh"])
         try:
             # Not pipes, so that LimitFSIZE bounds a flood. Not on a disk, which may be full.
             with open(os.memfd_create("out"), "rb") as out, open(os.memfd_create("err"), "rb") as err:
-                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+                streams: dict[str, Any] = {"input": os.fsencode(script), "stdout": out, "stderr": err}
                 status = subprocess.run(argv, timeout=TIME_LIMIT, check=False, **streams, **extra).returncode
                 texts = (os.pread(file.fileno(), _MAX_OUTPUT, 0).decode(errors="replace") for file in (out, err))
                 return _Answer(status, *texts)

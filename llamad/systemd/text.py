@@ -34,7 +34,7 @@ def _path(text: str) -> str:
     return '"' + re.sub(r'[\\":]', r"\\\g<0>", text) + '"'
 
 
-def literal_argv(argv: list[str]) -> list[str]:
+def _literal_argv(argv: list[str]) -> list[str]:
     """Arguments that systemd's expansion of $ turns back into these."""
     if re.search(r"""["'\\$*?\[]""", argv[0]):  # systemd refuses such a program's path
         argv = ["/bin/sh", "-c", 'exec "$0" "$@"', *argv]
@@ -63,7 +63,11 @@ def drop_in(launch: Launch, layout: Layout) -> str:
     unit = [("RequiresMountsFor", _path(point)) for point in launch.mounts]
     if launch.needs_network:
         unit += [("Wants", "network-online.target"), ("After", "network-online.target")]
-    service = [("ExecStartPre", ""), ("ExecStart", ""), ("ExecStart", " ".join(map(_word, literal_argv(process.argv))))]
+    service = [
+        ("ExecStartPre", ""),
+        ("ExecStart", ""),
+        ("ExecStart", " ".join(map(_word, _literal_argv(process.argv)))),
+    ]
     service += sandbox_directives(process.sandbox, own_id(name))
     service.append(("CacheDirectory", f"llamad-models/{name}"))
     capabilities = []

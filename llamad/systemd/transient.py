@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llamad.plan.launch import Sandbox
-from llamad.systemd.text import literal_argv, own_id, sandbox_directives
+from llamad.systemd.text import own_id, sandbox_directives
 
 TEMPLATE = Path("/usr/lib/systemd/system/llamad@.service")
 _MARK = "# Sandbox."
@@ -32,4 +32,4 @@ def enter(sandbox: Sandbox, argv: list[str]) -> tuple[list[str], dict[str, Any]]
     # The limits are for a binary that hangs or floods. A refused argument is no news for the journal.
     properties += ["RuntimeMaxSec=30", "LimitFSIZE=64M", "LimitCORE=0", "LogLevelMax=err"]
     command = ["systemd-run", "--quiet", "--pipe", "--collect", f"--unit={unit}", "--description=llamad probe"]
-    return [*command, *(f"--property={item}" for item in properties), "--", *literal_argv(argv)], {}
+    return [*command, *(f"--property={item}" for item in properties), "--", *argv], {}

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,8 @@ BINARIES = {f"b{build}": f"/opt/b{build}/bin/llama-server" for build in CONDA_BU
 BINARIES["b11669"] = "/usr/bin/llama-server"
 SMALL = "[server]\nctx-size = 512\nthreads = 1\n"
 _PACKAGES = "systemd,systemd-sysv,dbus,python3,curl,tmux,procps,acl,passwd,mount"
+_ON_FORKY = "llama.cpp-tools,llama.cpp-tools-extra,libggml0-backend-vulkan,mesa-vulkan-drivers"
+_ON_FORKY += ",openssh-server,openssh-client"
 _TOOLS = ("mmdebstrap", "systemd-nspawn", "dh", "apt-ftparchive", "gpg")
 ENV = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "LANG": "C.UTF-8", "TERM": "dumb"}
 
@@ -43,16 +46,12 @@ def make_repository():
 
 
 def _root(suite):
-    root = downloads.CACHE / "roots" / suite
+    packages = f"{_PACKAGES},{_ON_FORKY}" if suite == "forky" else _PACKAGES
+    root = downloads.CACHE / "roots" / f"{suite}-{zlib.crc32(packages.encode()):08x}"
     if not root.exists():
         draft = root.with_suffix(".part")
         shutil.rmtree(draft, ignore_errors=True)
         draft.parent.mkdir(parents=True, exist_ok=True)
-        packages = _PACKAGES + (
-            ",llama.cpp-tools,llama.cpp-tools-extra,libggml0-backend-vulkan,mesa-vulkan-drivers,openssh-server,openssh-client"
-            if suite == "forky"
-            else ""
-        )
         options = ["--quiet", "--variant=apt", f"--include={packages}", '--aptopt=Acquire::Check-Valid-Until "false"']
         subprocess.run(["mmdebstrap", *options, suite, draft], check=True)
         draft.rename(root)

@@ -17,7 +17,7 @@ from llamad.control.client import CallError, Unreachable
 from llamad.control.text import printable
 from llamad_top import detail, summary, table
 from llamad_top.board import SORTS, Board, Row
-from llamad_top.drawing import folded, line
+from llamad_top.drawing import line
 from llamad_top.feeds import FileFeed, LogFeed, in_background
 from llamad_top.keys import KEYS, key_line
 from llamad_top.link import Link, Update
@@ -79,9 +79,7 @@ class Top(App[None]):
     def _draw_log(self, width: int, _: int) -> list[Text]:
         if not self._may_control:
             return [line(("The log is for root and the group llamad.", "dim"))]
-        return [
-            part for raw in (self._log_feed.lines.copy() if self._log_feed else ()) for part in folded(raw, "", width)
-        ]
+        return detail.log(self._log_feed.lines.copy() if self._log_feed else (), width)
 
     def _draw_events(self, width: int, _: int) -> list[Text]:
         return detail.events(self.board, width) + (summary.notices(self.board, width) if self._view == "events" else [])

@@ -1,5 +1,7 @@
 """The selected model: its slots, graphs, files and log. Also the list of events."""
 
+import functools
+import re
 import time
 from collections.abc import Iterable
 
@@ -88,6 +90,18 @@ def files(found: Iterable[File], width: int) -> list[Text]:
             lines += folded(raw, "dim" if raw.startswith("#") else "cyan" if raw.startswith("[") else "", width)
         lines.append(Text())
     return lines
+
+
+def log(lines: Iterable[str], width: int) -> list[Text]:
+    return [part for raw in lines for part in _log_line(raw, width)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _log_line(raw: str, width: int) -> list[Text]:
+    """llama-server pads its fields, which only wastes a narrow pane."""
+    level = re.match(r"(?:[\d.]+ )?([WE]) ", raw)
+    style = {"W": "yellow", "E": "red"}[level[1]] if level else ""
+    return wrapped("", " ".join(raw[:2000].split()), style, width, indent="  ")
 
 
 def events(board: Board, width: int) -> list[Text]:

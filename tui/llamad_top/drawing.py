@@ -63,8 +63,8 @@ def graph(values: Sequence[float | None], width: int, height: int, top: float | 
     return ["".join(_LEVELS[max(min(level - 8 * row, 8), 0)] for level in levels) for row in reversed(range(height))]
 
 
-def wrapped(mark: str, sentence: str, style: str, width: int) -> list[Text]:
-    indent = " " * len(mark)
+def wrapped(mark: str, sentence: str, style: str, width: int, indent: str = "") -> list[Text]:
+    indent = indent or " " * len(mark)
     rows = textwrap.wrap(
         printable(sentence), max(width, 20), initial_indent=mark, subsequent_indent=indent, break_on_hyphens=False
     )
