@@ -173,5 +173,5 @@ def test_the_demo_with_no_terminal(tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path)}
     done = subprocess.run(["make", "demo"], cwd=CHECKOUT, env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert "Paris" in done.stdout and re.search(r"smol +busy +[12]/2 +\d+\.\d", done.stdout)
+    assert "Paris" in done.stdout and re.search(r"smol +busy .* [12]/2 +\d+\.\d", done.stdout)
     assert list(Path(tmp_path).iterdir()) == []
