@@ -33,7 +33,12 @@ def _free_port() -> int:
 
 
 def _ask(port: int, question: str, limit: int) -> str:
-    body = {"messages": [{"role": "user", "content": question}], "max_tokens": limit, "temperature": 0.3}
+    body = {
+        "model": "smol",
+        "messages": [{"role": "user", "content": question}],
+        "max_tokens": limit,
+        "temperature": 0.3,
+    }
     url = f"http://127.0.0.1:{port}/v1/chat/completions"
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as response:
@@ -78,15 +83,15 @@ def main() -> int:
     model, port = downloads.small_model(), _free_port()
     threads = min(max(len(os.sched_getaffinity(0)) // 2, 1), 4)
     server = {"ctx-size": 4096, "parallel": 2, "threads": threads}
-    settings = {"model": str(model), "binary": str(binary), "port": port, "drain-timeout": 0, "server": server}
+    settings = {"model": str(model), "binary": str(binary), "drain-timeout": 0, "server": server}
     with tempfile.TemporaryDirectory(prefix="llamad-demo-") as name:
         file = Path(name, "etc/smol.toml")
         file.parent.mkdir()
         file.write_text(tomli_w.dumps(settings))
+        file.with_name("llamad.toml").write_text(tomli_w.dumps({"gateway": {"listen": port}}))
         print(f"\n# {file}\n{file.read_text()}", flush=True)
         with _daemon(Path(name)):
-            if subprocess.run([*_LLAMAD, "start", "smol"], check=False).returncode:
-                return 1
+            print(f"The first request to http://127.0.0.1:{port}/v1 starts it.", flush=True)
             question = "What is the capital of France?"
             print(f"\n> {question}\n{_ask(port, question, 40)}\n", flush=True)
             for pause in (0.0, 4.0):

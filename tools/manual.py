@@ -10,7 +10,7 @@ from argparse_manpage.manpage import Manpage
 
 from llamad import __version__
 from llamad.cli.parser import build_parser
-from llamad.config.settings import OPEN_TABLES, Setting
+from llamad.config.settings import MODEL, OPEN_TABLES, Setting
 from llamad_top.cli import build_parser as build_top_parser
 from tools import reference
 
@@ -56,11 +56,9 @@ llamad.toml \\- settings of llamad and its models
 .SH SYNOPSIS
 /etc/llamad/NAME.toml, /etc/llamad/llamad.toml
 .SH A MODEL: NAME.toml
-{_entries(reference.model_settings())}{tables}.SH THE HOST: llamad.toml
+{_entries(MODEL)}{tables}.SH THE HOST: llamad.toml
 {_roff(reference.DEFAULTS_NOTE)}
-.SH KEYS WITH NO EFFECT
-{_roff(reference.GATEWAY_NOTE)}
-{_entries(reference.gateway_settings())}.SH SEE ALSO
+{_entries(reference.host_settings())}.SH SEE ALSO
 .BR llamad (1),
 /usr/share/doc/llamad
 """

@@ -14,10 +14,6 @@ _OPEN_VALUES: dict[str, Any] = {
     "service": {"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]},
     "variants": {"type": "object"},
 }
-GATEWAY_NOTE = (
-    "These are for a gateway, which this version does not have. They are checked, and `llamad check` warns "
-    "that they have no effect."
-)
 DEFAULTS_NOTE = (
     "`[defaults]` takes any key of a model, and `[defaults.server]`, `[defaults.env]` and `[defaults.service]` "
     "take what those tables take. A model's own file wins, option by option."
@@ -28,13 +24,8 @@ def default_text(setting: Setting) -> str:
     return "" if setting.default in (None, []) else json.dumps(setting.default)
 
 
-def gateway_settings() -> dict[str, Setting]:
-    found = {name: setting for name, setting in MODEL.items() if setting.for_gateway}
-    return found | {f"{table}.{name}": item for table, items in HOST_TABLES.items() for name, item in items.items()}
-
-
-def model_settings() -> dict[str, Setting]:
-    return {name: setting for name, setting in MODEL.items() if not setting.for_gateway}
+def host_settings() -> dict[str, Setting]:
+    return {f"{table}.{name}": item for table, items in HOST_TABLES.items() for name, item in items.items()}
 
 
 def _object(settings: dict[str, Setting], **more: Any) -> dict[str, Any]:
@@ -68,7 +59,7 @@ def _page() -> str:
 
 ## A model: `/etc/llamad/NAME.toml`
 
-{_rows(model_settings())}
+{_rows(MODEL)}
 
 | Table | Holds |
 |---|---|
@@ -78,11 +69,7 @@ def _page() -> str:
 
 {DEFAULTS_NOTE}
 
-## Keys with no effect
-
-{GATEWAY_NOTE} `limits` and `gateway` are tables of `llamad.toml`.
-
-{_rows(gateway_settings())}
+{_rows(host_settings())}
 """
 
 

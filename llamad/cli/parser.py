@@ -56,6 +56,10 @@ def build_parser() -> argparse.ArgumentParser:
     verb("start", "start models, and return when they answer", "lifecycle", "+")
     verb("stop", "stop models once their requests have finished", "lifecycle", "+")
     verb("restart", "stop models and start them again", "lifecycle", "+")
+    pause = verb("pause", "stop every model once its requests have finished, and start none until `resume`")
+    resume = verb("resume", "end a pause, and start the pinned models again", "pause")
+    for command in (pause, resume):
+        command.add_argument("--for-sleep", action="store_true", help="as llamad-sleep.service does")
     verb("reload", "check every file again, and return when the changes are written")
     logs = verb("logs", "print a model's log", models=1)
     logs.add_argument("-f", "--follow", action="store_true", help="keep printing new lines")

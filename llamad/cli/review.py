@@ -9,6 +9,7 @@ from typing import TextIO
 from llamad.cli.setup import model_files, probes_for
 from llamad.compiler.folder import clash_problems
 from llamad.compiler.model import Compiled, compile_model
+from llamad.compiler.serving import gateway_settings
 from llamad.config.folder import HOST_FILE, HostConfig, name_problem
 from llamad.config.model import ModelConfig
 from llamad.config.source import Source
@@ -37,6 +38,7 @@ def review(layout: Layout, files: list[Source]) -> Review:
     if files:
         problems = [problem for source in files if (problem := name_problem(source.path))]
     problems += host.problems
+    gateway_settings(host, problems)
     sources = {name: Source.read(path) for name, path in paths.items()} | given
     configs = {name: ModelConfig.read(name, source, host.defaults) for name, source in sources.items()}
     chosen = list(given if files and not host_file else configs)  # defaults mean something only in a model

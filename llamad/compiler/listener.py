@@ -5,7 +5,7 @@ import re
 
 from llamad.config.model import ModelConfig, plain_name
 from llamad.config.source import Entry
-from llamad.engine.server import Endpoint
+from llamad.engine.endpoint import Endpoint
 from llamad.engine.wishes import Wishes
 from llamad.layout import Layout
 from llamad.plan.claims import Claim, Clash

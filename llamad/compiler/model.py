@@ -13,6 +13,7 @@ from llamad.compiler.gpu import Gpus
 from llamad.compiler.probes import Inconclusive, Probes, Target
 from llamad.compiler.sandbox import Sandboxes
 from llamad.compiler.secrets import plain_env, take_secrets
+from llamad.compiler.serving import serving
 from llamad.config.model import ModelConfig, stray_problem
 from llamad.config.source import Entry
 from llamad.engine import drift
@@ -153,6 +154,7 @@ class _Compilation:
         # The model comes after the dry run, whose answer then holds for every model with these options.
         own = self._model() | options.listening(endpoint)
         pin, placement, given = pinning.NONE, None, option_values(arguments, build, self.env)
+        served = serving(config, given, self.problems)
         if not errors(self.problems):
             with self.blaming(config.entry("gpu")):
                 pin, placement, chosen = self._place(given, build, own.get("model"))
@@ -188,6 +190,7 @@ class _Compilation:
             gpus=placement.cards if placement else [],
             placement=placement,
             why_cpu=self.gpus.why_cpu,
+            serving=served,
             logs_prompts=logs_prompts(given, self.env, build),
         )
 

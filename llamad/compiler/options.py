@@ -3,12 +3,13 @@
 import hashlib
 
 from llamad.compiler.secrets import Secrets
+from llamad.config.kinds import truth
 from llamad.config.model import ModelConfig
 from llamad.config.source import Entry
 from llamad.engine import drift
 from llamad.engine.arguments import ORDERED
 from llamad.engine.build import Build
-from llamad.engine.server import Endpoint
+from llamad.engine.endpoint import Endpoint
 from llamad.engine.values import takes_path
 from llamad.engine.wishes import Wish, Wishes
 from llamad.problems import Problem
@@ -24,6 +25,8 @@ def defaults(config: ModelConfig, wishes: Wishes, build: Build) -> Wishes:
         # Each waiting request holds a thread, and /health needs one too.
         "threads-http": 32 + (min(int(slots), 1024) if slots.isdecimal() else 0),
     }
+    if any(key in wishes and truth(wishes[key].value) for key in ("embeddings", "reranking")):
+        values["cache-ram"] = 0  # it never sees a prompt twice
     if "jinja" in build and not build.options["jinja"].off:
         values["jinja"] = True  # as in every later build; tool calls and template arguments need it
     entry = Entry(config.source, ("server",), None)

@@ -39,16 +39,19 @@ def take_secrets(config: ModelConfig, wishes: Wishes, files: Files, problems: li
         else:
             secrets.env[variable] = str(entry.value)
     if config["api-key-file"]:
-        entry = config.entry("api-key-file")
-        if (text := _read(entry, files, problems)) is not None:
-            # Older builds would take a comment, or a key with its CR, as a key.
-            lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
-            keys += _usable_keys(lines, entry, problems)
+        keys += keys_in_file(config.entry("api-key-file"), files, problems)
     if keys:
         secrets.credentials[API_KEYS] = "".join(f"{key}\n" for key in keys)
     if (wish := wishes.pop("ssl-key-file", None)) and (text := _read(wish.entry, files, problems)) is not None:
         secrets.credentials[TLS_KEY] = text
     return secrets
+
+
+def keys_in_file(entry: Entry, files: Files, problems: list[Problem]) -> list[str]:
+    if (text := _read(entry, files, problems)) is None:
+        return []
+    # Older builds would take a comment, or a key with its CR, as a key.
+    return _usable_keys([line for line in text.splitlines() if not line.lstrip().startswith("#")], entry, problems)
 
 
 def _usable_keys(lines: list[str], entry: Entry, problems: list[Problem]) -> list[str]:

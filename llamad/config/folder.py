@@ -1,11 +1,13 @@
 """The folder of TOML files: which of them are models, and the host's llamad.toml."""
 
+import ipaddress
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from llamad.config.model import Layer, is_table, parse_setting, plain_name, stray_problem
+from llamad.config.model import Layer, is_table, parse_setting, plain_name, stray_problem, value_of
 from llamad.config.settings import HOST_TABLES, MODEL, OPEN_TABLES
 from llamad.config.source import Entry, Source
 from llamad.problems import Problem, did_you_mean
@@ -43,7 +45,11 @@ def list_models(folder: Path) -> tuple[dict[str, Path], list[Problem]]:
 class HostConfig:
     source: Source
     defaults: Layer
+    settings: dict[str, Entry]  # of [limits] and [gateway], whose names differ
     problems: list[Problem]
+
+    def __getitem__(self, name: str) -> Any:
+        return value_of(next(table[name] for table in HOST_TABLES.values() if name in table), self.settings)
 
     @classmethod
     def read(cls, folder: Path) -> "HostConfig":
@@ -54,6 +60,7 @@ class HostConfig:
     def of(cls, source: Source) -> "HostConfig":
         problems = list(source.syntax_errors)
         defaults = Layer()
+        settings: dict[str, Entry] = {}
         for entry in Entry(source, (), source.data).children():
             if entry.key != "defaults" and entry.key not in HOST_TABLES:
                 problems.append(entry.problem(f"unknown key `{entry.key[:100]}`", _host_key_fix(entry.key)))
@@ -63,8 +70,13 @@ class HostConfig:
                 defaults = Layer.read(entry)
                 problems += defaults.problems + [stray_problem(stray, []) for stray in defaults.strays]
             else:
-                _check_table(entry, problems)
-        return cls(source, defaults, problems)
+                settings |= _read_table(entry, problems)
+        host = cls(source, defaults, settings, problems)
+        beyond = [address for address, _ in host["listen"] if not ipaddress.ip_address(address).is_loopback]
+        if beyond and not (host["api-key-file"] or host["allow-anonymous"]):
+            fix = 'add api-key-file = "gateway.key" under [gateway], or allow-anonymous = true'
+            problems.append(settings["listen"].problem(f"on {beyond[0]} anyone could use every model with no key", fix))
+        return host
 
 
 def _host_key_fix(key: str) -> str:
@@ -75,11 +87,13 @@ def _host_key_fix(key: str) -> str:
     return did_you_mean(key, ["defaults", *HOST_TABLES]) or "settings for every model go under [defaults]"
 
 
-def _check_table(table: Entry, problems: list[Problem]) -> None:
-    known = HOST_TABLES[table.key]
+def _read_table(table: Entry, problems: list[Problem]) -> dict[str, Entry]:
+    known, found = HOST_TABLES[table.key], {}
     for entry in table.children():
         if setting := known.get(plain_name(entry.key)):
-            parse_setting(setting, entry, problems)
+            if parsed := parse_setting(setting, entry, problems):
+                found[setting.name] = parsed
         else:
             fix = did_you_mean(entry.key, known) or f"[{table.key}] takes {', '.join(known)}"
             problems.append(entry.problem(f"unknown key `{entry.key[:100]}`", fix))
+    return found

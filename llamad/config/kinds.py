@@ -53,6 +53,23 @@ def _host(value: Any) -> str:
     return str(ipaddress.ip_address(value.strip("[]")))
 
 
+def _addresses(value: Any) -> list[tuple[str, int]]:
+    found = []
+    for item in value if isinstance(value, list) else [value]:
+        host, _, port = str(item).strip().rpartition(":")
+        _require(port.isascii() and port.isdecimal() and 0 < int(port) < 65536)
+        _require(":" not in host or host.startswith("["))
+        # ":9930" means every address to some programs and loopback to others.
+        found.append((_host(host if ":" in str(item) else "127.0.0.1"), int(port)))
+    return list(dict.fromkeys(found))
+
+
+def _origins(value: Any) -> list[str]:
+    origins = [origin.lower().rstrip("/") for origin in _texts(value)]
+    _require(all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin) for origin in origins))
+    return origins
+
+
 def _duration(value: Any) -> float:
     text = str(value).strip()
     if re.fullmatch(r"\d+(\.\d+)?", text):
@@ -109,6 +126,12 @@ PATH = Kind("a path", _STRING, _text)
 TEXTS = Kind("text or a list of texts", _one_or_more(_STRING), _texts)
 COMMAND = Kind("a path, or a list of a path and its first arguments", _one_or_more(_STRING), _command)
 HOST = Kind('an IP address such as "0.0.0.0"', _STRING, _host)
+ADDRESSES = Kind(
+    'an address and a port such as "0.0.0.0:9930", or a list of them',
+    _one_or_more({"type": ["string", "integer"]}),
+    _addresses,
+)
+ORIGINS = Kind('an origin such as "https://chat.example.org", or a list of them', _one_or_more(_STRING), _origins)
 REPOSITORY = Kind('"org/repo" or "org/repo:QUANT"', _STRING, _repository)
 DURATION = Kind('a time such as "90s" or "15m"', {"type": ["string", "number"]}, _duration)
 SIZE = Kind('a size such as "48G"', _STRING, _size)

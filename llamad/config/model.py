@@ -10,7 +10,6 @@ from llamad.config.source import Entry, Source
 from llamad.problems import Problem, did_you_mean, shown
 
 MAX_KEYS = 1000
-_NO_GATEWAY = "has no effect: this version has no gateway"
 
 
 def plain_name(key: str) -> str:
@@ -105,7 +104,6 @@ class Layer:
     def _variant(self, entry: Entry) -> None:
         if is_table(entry, self.problems):
             self.variants.append(entry)
-            self.problems.append(entry.problem(f"the variant {shown(entry.key)} {_NO_GATEWAY}", fatal=False))
 
 
 @dataclass(frozen=True)
@@ -143,14 +141,17 @@ class ModelConfig:
         )
 
     def __getitem__(self, name: str) -> Any:
-        if name in self.settings:
-            return self.settings[name].value
-        default = MODEL[name].default
-        return None if default is None else MODEL[name].kind.parse(default)
+        return value_of(MODEL[name], self.settings)
 
     def entry(self, name: str) -> Entry:
         """Where a setting stands; for one that is not set, just the file."""
         return self.settings.get(name) or Entry(self.source, (name,), None)
+
+
+def value_of(setting: Setting, given: dict[str, Entry]) -> Any:
+    if setting.name in given:
+        return given[setting.name].value
+    return None if setting.default is None else setting.kind.parse(setting.default)
 
 
 def parse_setting(setting: Setting, entry: Entry, problems: list[Problem]) -> Entry | None:
@@ -160,8 +161,6 @@ def parse_setting(setting: Setting, entry: Entry, problems: list[Problem]) -> En
         message = f"`{entry.key}` cannot be {shown(entry.value)}"
         problems.append(entry.problem(message, f"write {setting.kind.expects}"))
         return None
-    if setting.for_gateway:
-        problems.append(entry.problem(f"`{setting.name}` {_NO_GATEWAY}", fatal=False))
     return replace(entry, value=value)
 
 

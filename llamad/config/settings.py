@@ -14,8 +14,6 @@ class Setting:
     default: Any = None
     # llama-server's own names for the same thing. They are accepted under [server].
     server_names: tuple[str, ...] = ()
-    # Only a gateway would read it. It is checked, and `llamad check` says that it has no effect.
-    for_gateway: bool = False
 
 
 def _table(*settings: Setting) -> dict[str, Setting]:
@@ -44,7 +42,7 @@ MODEL = _table(
     Setting(
         "port",
         kinds.integer(1, 65535),
-        "The model's own TCP port. Without it, the model listens on a private Unix socket.",
+        "The model's own TCP port. The gateway serves it with or without one.",
         server_names=("port",),
     ),
     Setting("host", kinds.HOST, "The address that `port` listens on.", "127.0.0.1", server_names=("host",)),
@@ -73,13 +71,13 @@ MODEL = _table(
         "How long a stop or a restart waits for requests in flight.",
         "10m",
     ),
-    Setting("aliases", kinds.TEXTS, "More names for the model. No two models may share one.", [], for_gateway=True),
-    Setting("on-demand", kinds.BOOLEAN, "A request may start the model.", True, for_gateway=True),
-    Setting("idle-stop", kinds.DURATION, "Stop an on-demand model after this long unused.", for_gateway=True),
-    Setting("min-stay", kinds.DURATION, "Do not evict the model this soon after a request.", 0, for_gateway=True),
-    Setting("listed", kinds.BOOLEAN, "Show the model in the list of all models.", True, for_gateway=True),
-    Setting("drop-params", kinds.TEXTS, "Request fields to remove.", [], for_gateway=True),
-    Setting("keep-context", kinds.BOOLEAN, "Keep conversations across a swap.", for_gateway=True),
+    Setting("aliases", kinds.TEXTS, "More names for the model. No two models may share one.", []),
+    Setting("on-demand", kinds.BOOLEAN, "A request may start the model.", True),
+    Setting("idle-stop", kinds.DURATION, "Stop an on-demand model after this long unused."),
+    Setting("min-stay", kinds.DURATION, "Do not evict the model this soon after a request.", 0),
+    Setting("listed", kinds.BOOLEAN, "Show the model in the list of all models.", True),
+    Setting("drop-params", kinds.TEXTS, "Request fields to remove.", []),
+    Setting("keep-context", kinds.BOOLEAN, "Keep conversations across a swap. It has no effect yet."),
 )
 
 # Tables of a model whose keys are not llamad's.
@@ -87,21 +85,28 @@ OPEN_TABLES = {
     "server": "Any option that the binary lists in `--help`, under any of its names.",
     "env": "Environment variables for llama-server.",
     "service": "Any systemd `[Service]` directive, in systemd's own syntax. A list repeats the directive.",
-    "variants": "More names for the same loaded model, each a table of request defaults. Needs a gateway.",
+    "variants": "More names for the same loaded model, each a table of request defaults.",
 }
 
 # Tables of llamad.toml, beside [defaults].
 HOST_TABLES = {
     "limits": _table(
-        Setting("max-loaded", kinds.integer(1, 1000), "On-demand models loaded at once.", for_gateway=True),
-        Setting("ram", kinds.SIZE, "Host memory that on-demand models may hold.", for_gateway=True),
+        Setting(
+            "max-loaded", kinds.integer(1, 1000), "On-demand models loaded at once, embedders and rerankers aside."
+        ),
+        Setting("ram", kinds.SIZE, "Host memory that on-demand models may hold."),
     ),
     "gateway": _table(
-        Setting("listen", kinds.TEXTS, "Addresses to listen on.", "127.0.0.1:9930", for_gateway=True),
-        Setting("max-wait", kinds.DURATION, "How long a request waits for room.", "30s", for_gateway=True),
-        Setting("api-key-file", kinds.PATH, "A file of API keys, one per line.", for_gateway=True),
-        Setting("allow-anonymous", kinds.BOOLEAN, "Serve beyond loopback with no key.", False, for_gateway=True),
-        Setting("allow-origins", kinds.TEXTS, "Web origins that may call it.", [], for_gateway=True),
+        Setting(
+            "listen", kinds.ADDRESSES, "Addresses to listen on. An empty list turns the gateway off.", "127.0.0.1:9930"
+        ),
+        Setting(
+            "max-wait", kinds.DURATION, "How long a request waits before the model in its way gets no new ones.", "30s"
+        ),
+        Setting("api-key-file", kinds.PATH, "A file of API keys, one per line."),
+        Setting("allow-anonymous", kinds.BOOLEAN, "Serve beyond loopback with no key.", False),
+        Setting("allow-origins", kinds.ORIGINS, "Web origins that may call it with no key, or `*`.", []),
+        Setting("allow-changes", kinds.BOOLEAN, "Open the routes that change a server or run its tools.", False),
     ),
 }
 

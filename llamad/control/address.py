@@ -6,6 +6,8 @@ SYSTEM_RUNTIME = "/run/llamad"
 SOCKET = "llamad.sock"
 # In a folder that only root can enter; each model's sandbox has it bound in.
 HOOK_SOCKET = "private/hooks/hooks.sock"
+# Likewise for root and the gateway.
+LEASE_SOCKET = "gateway/leases.sock"
 
 
 def user_state() -> str:

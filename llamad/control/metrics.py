@@ -15,6 +15,7 @@ _HOST = {
     "ram_total_bytes": ("ram_total_bytes", "Host memory"),
     "ram_used_bytes": ("ram_used_bytes", "Host memory in use"),
     "cpu_percent": ("cpu_percent", "Load of all cores since the reading before"),
+    "paused": ("paused", "1 between pause and resume"),
     "problems": ("problems", "Problems in the status, those of models included"),
 }
 _GPU = {
@@ -37,6 +38,7 @@ _MODEL = {
     "slots": ("slots", "Its slots"),
     "slots_busy": ("busy", "Slots that are at work"),
     "queued_requests": ("queued", "Requests that wait for a slot"),
+    "waiting_requests": ("waiting", "Requests that wait in the gateway for it to load"),
     "context_size_tokens": ("context_size", "The context of one request"),
     "layers": ("layers", "Its layers, the output included"),
     "gpu_layers": ("gpu_layers", "Those on a GPU"),
@@ -46,6 +48,9 @@ _MODEL = {
 _COUNTERS = {
     "starts": "Starts, failed ones included",
     "failures": "Failed starts and crashes",
+    "requests": "Requests through the gateway",
+    "request_errors": "Those that ended with a status of 500 or more",
+    "wait_seconds": "Time that they waited for it to load",
     "prompt_tokens": "Tokens of prompts that it has read",
     "prompt_seconds": "Time spent on those",
     "generated_tokens": "Tokens of the requests that have ended",

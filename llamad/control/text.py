@@ -67,10 +67,8 @@ def layers(model: ModelStatus) -> str:
 
 
 def slots(model: ModelStatus) -> str:
-    if not model["slots"]:
-        return UNKNOWN
-    busy = sum(slot["phase"] != "idle" for slot in model["slots"])
-    return f"{busy}/{len(model['slots'])}" + (f" +{model['queued']}" if model["queued"] else "")
+    busy, queue = sum(slot["phase"] != "idle" for slot in model["slots"]), (model["queued"] or 0) + model["waiting"]
+    return (f"{busy}/{len(model['slots'])}" if model["slots"] else UNKNOWN) + f" +{queue}" * bool(queue)
 
 
 def memory(model: ModelStatus) -> str:
@@ -86,7 +84,7 @@ def problems(status: Status) -> list[str]:
 
 def notes(status: Status) -> list[str]:
     """What is under way or due, and is no problem."""
-    found = []
+    found = ["paused: no model runs, and requests get 503, until `llamad resume`"] * status["paused"]
     for model in status["models"]:
         if model["restart_pending"]:
             found.append(f"{model['name']}: restart pending; its new settings apply once its requests have finished")
@@ -98,5 +96,7 @@ def notes(status: Status) -> list[str]:
 def first_steps(status: Status) -> str:
     return (
         f"No models yet. Write {printable(status['config_dir'])}/NAME.toml:\n\n"
-        '    model = "/path/to/model.gguf"\n    port = 8080\n\nThen run: llamad start NAME'
+        '    model = "/path/to/model.gguf"\n\n'
+        + (f'Then ask {printable(url)} for "NAME", or run' if (url := status["gateway_url"]) else "Then run")
+        + ": llamad start NAME"
     )

@@ -16,6 +16,9 @@ class SlotStatus(TypedDict):
 class Counters(TypedDict):
     starts: int
     failures: int
+    requests: int
+    request_errors: int
+    wait_seconds: float
     prompt_tokens: int | None
     prompt_seconds: float | None
     generated_tokens: int | None
@@ -40,6 +43,7 @@ class ModelStatus(TypedDict):
     prefill_tokens_per_second: float | None
     slots: list[SlotStatus]
     queued: int | None
+    waiting: int
     counters: Counters
     context_size: int | None
     layers: int | None
@@ -81,6 +85,19 @@ class Event(TypedDict):
     text: str
 
 
+class RequestRecord(TypedDict):
+    time: float
+    model: str
+    asked: str
+    status: int
+    wait_seconds: float
+    first_token_seconds: float | None
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    tokens: int | None
+    tokens_per_second: float | None
+
+
 class File(TypedDict):
     path: str
     text: str | None
@@ -95,4 +112,7 @@ class Status(TypedDict):
     ram_used_bytes: int
     cpu_percent: float | None
     problems: list[str]
+    gateway_url: str | None
+    paused: bool
+    requests: list[RequestRecord]
     events: list[Event]

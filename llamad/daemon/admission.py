@@ -9,6 +9,7 @@ from llamad.daemon.generator import Generator
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.runner import Phase, Runner
+from llamad.daemon.scheduler import PAUSED, Scheduler
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
 from llamad.engine.failures import is_permanent
@@ -28,14 +29,29 @@ _CLAIM_SECONDS = 10
 
 class Admission:
     def __init__(
-        self, state: State, runner: Runner, generator: Generator, sync: Sync, lifecycle: Lifecycle, ledger: Ledger
+        self,
+        state: State,
+        runner: Runner,
+        generator: Generator,
+        sync: Sync,
+        lifecycle: Lifecycle,
+        ledger: Ledger,
+        scheduler: Scheduler,
     ) -> None:
         self._state, self._runner, self._generator = state, runner, generator
-        self._sync, self._lifecycle, self._ledger = sync, lifecycle, ledger
+        self._sync, self._lifecycle, self._ledger, self._scheduler = sync, lifecycle, ledger, scheduler
 
     async def admit(self, name: str) -> Launch | None:
         """None when it is refused, or is running already."""
         model = self._state.model(name)
+        if not (model.own_start or model.acting_on or self._is_automatic(model)):
+            self._state.set_kind(model, on_demand=False)
+        try:
+            return await self._admit(model)
+        finally:
+            model.own_start = False
+
+    async def _admit(self, model: Model) -> Launch | None:
         await self._refresh(model)
         if self._is_ending(model):  # this start follows a stop that has not finished
             while self._is_ending(model):
@@ -50,7 +66,7 @@ class Admission:
             self._state.notify()
         self._lifecycle.begin_run(model)
         if not model.refusal:
-            log.info("%s: starting", name)
+            log.info("%s: starting%s", model.name, " for a request" * model.own_start)
         return None if model.refusal else model.launch
 
     async def _judge(self, model: Model) -> None:
@@ -83,6 +99,9 @@ class Admission:
         for peer in self._ledger.enabled():
             if peer is not model and peer.compiled and peer.compiled.card_late:
                 await self._sync.compile_again(peer)  # its card may have come with ours
+        await self._scheduler.make_room(model)
+        if self._state.paused:
+            raise Invalid(PAUSED)
         launch = model.launch
         placement = await self._ledger.reserve(model)
         if not launch or model.launch != launch or not placement or placement == launch.placement:
@@ -127,13 +146,16 @@ class Admission:
             if other is not model and other.current
         )
 
-    async def _back_off(self, model: Model) -> None:
+    def _is_automatic(self, model: Model) -> bool:
         last = model.latest  # none if this start was admitted already: a manual and an automatic one can merge
-        is_automatic = last and model.unit.restarts > last.restarts and not last.stopped_on_purpose
-        if not (last and is_automatic and model.launch and model.launch.version == last.launch.version):
+        return bool(last and model.unit.restarts > last.restarts and not last.stopped_on_purpose)
+
+    async def _back_off(self, model: Model) -> None:
+        last = model.latest
+        if not (last and self._is_automatic(model) and model.launch and model.launch.version == last.launch.version):
             model.crashes = 0
             return
-        cause = await self._lifecycle.cause(model) or "it crashed"
+        cause = await model.cause() or "it crashed"
         is_stable = last.loaded_at and time.monotonic() - last.loaded_at > _STABLE_SECONDS
         model.crashes = 1 if is_stable else model.crashes + 1
         if not last.loaded_at and (is_permanent(cause) or model.crashes >= _MAX_CRASHED_LOADS):

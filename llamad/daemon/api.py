@@ -12,9 +12,10 @@ from llamad.control.client import INTERFACE, CallError
 from llamad.control.types import Status
 from llamad.daemon import viewing
 from llamad.daemon.generator import Generator
-from llamad.daemon.lifecycle import Lifecycle
+from llamad.daemon.pause import Pause
 from llamad.daemon.report import Report
 from llamad.daemon.runner import Runner, RunnerError, Verb
+from llamad.daemon.scheduler import PAUSED
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import in_thread, spawn
@@ -27,14 +28,17 @@ Reply = dict[str, Any]
 
 class ControlApi:
     def __init__(
-        self, state: State, sync: Sync, generator: Generator, lifecycle: Lifecycle, runner: Runner, report: Report
+        self, state: State, sync: Sync, generator: Generator, pause: Pause, runner: Runner, report: Report
     ) -> None:
-        self._generator, self._lifecycle = generator, lifecycle
+        self._generator, self._pause = generator, pause
         self._state, self._sync, self._runner, self._report = state, sync, runner, report
 
     def service(self) -> Service:
         reading = [self.get_status, self.watch, self.get_ledger, self.get_setup, self.get_files]
-        return Service(INTERFACE, [*reading, self.start, self.stop, self.restart, self.reload, self.logs, self.tail])
+        return Service(
+            INTERFACE,
+            [*reading, self.start, self.stop, self.restart, self.reload, self.pause, self.resume, self.logs, self.tail],
+        )
 
     def _may_control(self, peer: Peer) -> bool:
         return peer.uid in (0, os.geteuid()) or not peer.gids.isdisjoint(group_ids([ADMIN_GROUP]).values())
@@ -85,15 +89,29 @@ class ControlApi:
         model = await self._model(name)
         if verb == "restart" or (verb == "start" and not model.alive):
             self._generator.set_rejection(model, None)  # settings that were rolled back get another try
+        if verb != "stop":
+            if self._state.paused:
+                raise CallError(f"{INTERFACE}.Failed", {"name": name, "reason": PAUSED})
+            self._state.set_kind(model, on_demand=False)
         try:
             if await self._runner.command(verb, name):
                 if verb == "stop":
                     await self._runner.forget_failure(name)
                 return {"model": self._report.model(model)}
-            reason = await self._lifecycle.cause(model) or "another command cancelled it"
+            reason = await model.cause() or "another command cancelled it"
         except RunnerError as error:
             reason = str(error)
         raise CallError(f"{INTERFACE}.Failed", {"name": name, "reason": reason})
+
+    async def pause(self, peer: Peer, for_sleep: bool = False) -> Reply:
+        self._authorize(peer)
+        return {"pinned": await asyncio.shield(spawn(self._pause.pause("sleep" if for_sleep else "user")))}
+
+    async def resume(self, peer: Peer, for_sleep: bool = False) -> Reply:
+        self._authorize(peer)
+        results = await asyncio.shield(spawn(self._pause.resume("sleep" if for_sleep else "user")))
+        started, failed = ([name for name, worked in results.items() if worked == wanted] for wanted in (True, False))
+        return {"started": started, "failed": failed, "paused": bool(self._state.paused)}
 
     async def reload(self, peer: Peer) -> Reply:
         self._authorize(peer)

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import logging
 import os
 import resource
 import shutil
-import signal
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -19,7 +18,7 @@ from typing import Any
 from llamad.compiler import direct
 from llamad.daemon.programs import lines_of
 from llamad.daemon.runner import Phase, Unit, Verb
-from llamad.daemon.tasks import in_thread, spawn
+from llamad.daemon.tasks import die_with_parent, in_thread, spawn
 from llamad.engine import life
 from llamad.engine.server import Server
 from llamad.layout import Layout
@@ -27,14 +26,12 @@ from llamad.plan.launch import Launch
 
 log = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
-
 
 @dataclass(frozen=True)
 class Steps:
     admit: Callable[[str], Awaitable[Launch | None]]
     loaded: Callable[[str], Awaitable[object]]
+    released: Callable[[str, float], Awaitable[object]]
     ended: Callable[[str, bool, dict[str, float]], Awaitable[object]]
 
 
@@ -96,8 +93,11 @@ class ForegroundRunner:
                 await self._stop(name)
                 self._begin(name)
 
-    async def start_again(self, name: str) -> None:
-        await self.command("start", name)
+    async def start_again(self, name: str) -> bool:
+        return await self.command("start", name)
+
+    async def stop_if_running(self, name: str) -> None:
+        await self.command("stop", name)
 
     def _begin(self, name: str, restarts: int = 0) -> asyncio.Future[bool]:
         if name not in self._runs and not self._closing:
@@ -113,7 +113,9 @@ class ForegroundRunner:
             child.stopping = True
             served = self._units[name].phase is Phase.RUNNING
             self._update(name, phase=Phase.STOPPING)
-            await in_thread(life.drain_and_end, child.server, child.process.pid, child.launch.drain_seconds * served)
+            deadline = time.monotonic() + child.launch.drain_seconds * served
+            await self.steps.released(name, deadline - time.monotonic())
+            await in_thread(life.drain_and_end, child.server, child.process.pid, deadline - time.monotonic())
         else:
             run.cancel()
         await asyncio.wait([run])
@@ -186,7 +188,7 @@ class ForegroundRunner:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,  # Ctrl-C is for the daemon, which drains first
-                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=die_with_parent,
                 **extra,
             )
         return _Child(launch, child)

@@ -6,6 +6,7 @@ from typing import Any
 from llamad.control.client import HOOKS
 from llamad.daemon.admission import Admission
 from llamad.daemon.lifecycle import Lifecycle
+from llamad.daemon.scheduler import Scheduler
 from llamad.daemon.systemd_runner import SystemdRunner
 from llamad.daemon.tasks import spawn
 from llamad.daemon.varlink import Peer, Service, standard_error
@@ -13,11 +14,11 @@ from llamad.engine.server import COUNTER_NAMES
 
 
 class HookApi:
-    def __init__(self, admission: Admission, lifecycle: Lifecycle, runner: SystemdRunner) -> None:
-        self._admission, self._lifecycle, self._runner = admission, lifecycle, runner
+    def __init__(self, admission: Admission, lifecycle: Lifecycle, runner: SystemdRunner, scheduler: Scheduler) -> None:
+        self._admission, self._lifecycle, self._runner, self._scheduler = admission, lifecycle, runner, scheduler
 
     def service(self) -> Service:
-        return Service(HOOKS, [self.admit, self.loaded, self.ended])
+        return Service(HOOKS, [self.admit, self.loaded, self.release, self.ended])
 
     async def _authorize(self, peer: Peer, name: str) -> None:
         """A hook shares its model's sandbox and user, so only systemd's own record tells them apart."""
@@ -34,6 +35,10 @@ class HookApi:
     async def loaded(self, peer: Peer, name: str) -> dict[str, Any]:
         await self._authorize(peer, name)
         return {"line": await self._lifecycle.loaded(name)}
+
+    async def release(self, peer: Peer, name: str) -> dict[str, Any]:
+        await self._authorize(peer, name)
+        return {"held": not await self._scheduler.wait_until_released(name, 1)}
 
     async def ended(self, peer: Peer, name: str, on_purpose: bool, counters: dict[str, Any]) -> dict[str, Any]:
         await self._authorize(peer, name)

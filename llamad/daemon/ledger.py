@@ -19,6 +19,7 @@ from llamad.plan import ledger
 from llamad.plan.cards import Card, rank
 from llamad.plan.ledger import Pools
 from llamad.plan.placement import Placement, Request
+from llamad.plan.room import Room, within_limit
 from llamad.problems import Invalid
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,14 @@ log = logging.getLogger(__name__)
 # A driver gives memory back some time after its process has ended.
 _RELEASE_SECONDS = 5
 _NOISE = 128 * MIB
+_SMALL = 1536 * MIB
+
+
+def _is_small_embedder(model: Model, request: Request) -> bool:
+    serving = model.launch.serving if model.launch else None
+    return bool(
+        serving and serving.embeds and serving.on_demand and request.demand and request.demand.shape.weights <= _SMALL
+    )
 
 
 class Ledger:
@@ -38,6 +47,41 @@ class Ledger:
         """Under `llamad run`, those that it was given."""
         names = self._state.layout.enabled() | self._started_with
         return [model for name, model in self._state.models.items() if name in names and model.config]
+
+    def _planned(self) -> list[Request]:
+        """Those that an open context leaves room for. An embedder and a chat model then never evict each other."""
+        enabled = self.enabled()
+        return [
+            request
+            for model in self._state.models.values()
+            if (request := model.request) and (model in enabled or _is_small_embedder(model, request))
+        ]
+
+    def _movable(self) -> set[str]:
+        enabled = self.enabled()
+        return {
+            name
+            for name, model in self._state.models.items()
+            if (model.on_demand and model not in enabled)
+            or (model.unit.phase is Phase.STOPPING and not model.acting_on)
+        }
+
+    def _as_seen_by(self, model: Model, pools: Pools, *, on_demand: bool) -> Pools:
+        pinned = self._state.models.keys() - self._movable()
+        return within_limit(ledger.without(pools, [model.name]), pinned, self._state.host["ram"] if on_demand else None)
+
+    async def room(self, wants: Sequence[Model]) -> Room:
+        """For the scheduler. Memory that a driver has yet to give back is no reason to evict another model."""
+        if not wants:
+            return Room({}, [], {}, [])
+        planned, requests = self._planned(), {model.name: model.request for model in wants}
+        cards = {card.id: card for asker in (*requests.values(), *planned) if asker for card in asker.cards}
+        pools = self._once_released(await self.pools(list(cards.values())))
+        seen = {
+            model.name: self._as_seen_by(model, pools, on_demand=model.on_demand or not model.unit.queued)
+            for model in wants
+        }
+        return Room(requests, planned, seen, self._movable())
 
     def _placement(self, model: Model) -> Placement | None:
         """Of a model that holds memory, or is about to."""
@@ -62,11 +106,11 @@ class Ledger:
         ]
         return found + [card for card in asked.values() if not card.address]
 
-    async def pools(self, cards: Sequence[Card], without: Model | None = None) -> Pools:
+    async def pools(self, cards: Sequence[Card]) -> Pools:
         """The reservations are as they stand when this returns."""
         pids = [resident.pid for resident in self.residents() if resident.pid]
         readings = await in_thread(lambda: MACHINE.read(list(cards), pids, sensors=False)) if cards else {}
-        pools = ledger.without(read_pools(cards, readings, self.residents()), [without.name] if without else [])
+        pools = read_pools(cards, readings, self.residents())
         self._others |= {card.id: pools[card.id].others for card in cards if card.id not in self._just_left()}
         return pools
 
@@ -79,14 +123,17 @@ class Ledger:
         since = time.monotonic() - _RELEASE_SECONDS
         return {card for model in self._state.models.values() if model.left[0] > since for card in model.left[1]}
 
+    def _once_released(self, pools: Pools) -> Pools:
+        released = dict(pools)
+        for key in self._just_left() & pools.keys():
+            if pools[key].others > (usual := self._others.get(key, 0)) + _NOISE:
+                released[key] = replace(pools[key], others=usual)
+        return released
+
     def _once_settled(self, pools: Pools) -> Pools:
         """As they will be when the models that are stopping have gone, and their memory is back."""
         leaving = {name for name, model in self._state.models.items() if model.unit.phase is Phase.STOPPING}
-        settled = ledger.without(pools, leaving)
-        for key in self._just_left() & pools.keys():
-            if pools[key].others > (usual := self._others.get(key, 0)) + _NOISE:
-                settled[key] = replace(settled[key], others=usual)
-        return settled
+        return ledger.without(self._once_released(pools), leaving)
 
     def _loading_on(self, cards: list[str], model: Model) -> Model | None:
         """One that has yet to download its model could keep the card waiting for hours."""
@@ -102,9 +149,9 @@ class Ledger:
         model.claimed_until, said = 0, None
         while request := model.request:
             changed = self._state.next_change()
-            enabled = [other.request for other in self.enabled() if other.request]
+            enabled = self._planned()
             cards = {card.id: card for asker in (request, *enabled) for card in asker.cards}
-            pools = await self.pools(list(cards.values()), without=model)
+            pools = self._as_seen_by(model, await self.pools(list(cards.values())), on_demand=model.on_demand)
             coming = {other.name for other in self.enabled() if other.unit.queued}
             placement = ledger.decide(request, enabled, pools, coming)
             settled = self._once_settled(pools)
@@ -144,7 +191,7 @@ class Ledger:
             if sum(run.measured.values()) < expected:
                 spill = spill or "some of its layers"  # llama.cpp's own fitting moved them
         if spill:
-            pools = await self.pools(cards, without=model)
+            pools = ledger.without(await self.pools(cards), [model.name])
             run.spill = (
                 f"{spill} are on the CPU, because {ledger.crowding(pools[card.id] for card in cards)}; "
                 f"see `llamad fit {model.name}`, or set n-gpu-layers or n-cpu-moe to accept that"

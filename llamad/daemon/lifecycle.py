@@ -43,6 +43,7 @@ class Lifecycle:
                 self._explanation(model)
         elif unit.phase is Phase.STOPPED and not unit.queued:
             model.failure = model.run = None
+            self._state.set_kind(model, on_demand=model.on_demand and model.own_start)
             self._state.save_run(model)
         self.converge(model)
         self._state.notify()
@@ -79,7 +80,7 @@ class Lifecycle:
             run.launch, run.fallback = launch, launch if run.loaded_at else run.fallback
             self._state.save_run(model)
 
-    def _act(self, model: Model, run: Run, action: Coroutine[Any, Any, None]) -> None:
+    def _act(self, model: Model, run: Run, action: Coroutine[Any, Any, object]) -> None:
         async def act() -> None:
             try:
                 await action
@@ -97,7 +98,7 @@ class Lifecycle:
 
     async def _roll_back(self, model: Model, run: Run) -> None:
         assert run.fallback
-        cause = await self.cause(model) or "it did not start"
+        cause = await model.cause() or "it did not start"
         log.error("%s: its new settings failed; going back to the previous ones", model.name)
         await self._generator.roll_back(model, run.launch, run.fallback, cause)
         if model.latest is run and model.launch and model.launch.version != run.launch.version:
@@ -114,7 +115,7 @@ class Lifecycle:
             run.warning = f"mlock failed, so its weights can be paged out; {fix}, and check that they fit in RAM"
         await self._ledger.measure(model, run)
         self._state.save_run(model)
-        line = ready_line(run.launch.served_as, run.launch.endpoint.url, model.problem())
+        line = ready_line(run.launch.served_as, self._state.url(run.launch), model.problem())
         log.log(logging.WARNING if model.problem() else logging.INFO, "%s: %s", name, line)
         return line
 
@@ -132,17 +133,12 @@ class Lifecycle:
         self._state.count(model, model.unit.invocation, counters)
         if not on_purpose:
             self._explanation(model)
-            return f"{FAILED}{await self.cause(model)}"
+            return f"{FAILED}{await model.cause()}"
         if model.latest:
             model.latest.stopped_on_purpose = True
             self._state.save_run(model)
         log.info("%s: stopped", name)
         return "Stopped"
-
-    async def cause(self, model: Model) -> str | None:
-        """Why its latest start failed, once that is known."""
-        invocation, search = model.explained
-        return await asyncio.shield(search) if search and invocation == model.unit.invocation else None
 
     def _explanation(self, model: Model) -> None:
         if model.explained[0] != model.unit.invocation:

@@ -14,6 +14,8 @@ from llamad.control import address
 from llamad.control.text import printable
 from llamad.daemon.admission import Admission
 from llamad.daemon.api import ControlApi
+from llamad.daemon.demand import OnDemand
+from llamad.daemon.doors import Doors, OwnSockets, SocketUnit, keep_listening
 from llamad.daemon.events import Events
 from llamad.daemon.foreground_runner import ForegroundRunner, Steps
 from llamad.daemon.generator import Generator
@@ -21,8 +23,12 @@ from llamad.daemon.hangs import watch_for_hangs
 from llamad.daemon.hook_api import HookApi
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.lifecycle import Lifecycle
+from llamad.daemon.pause import Pause
 from llamad.daemon.report import Report
 from llamad.daemon.runner import Phase
+from llamad.daemon.samplers import Samplers
+from llamad.daemon.scheduler import Scheduler
+from llamad.daemon.sessions import Sessions
 from llamad.daemon.state import State
 from llamad.daemon.sync import Sync
 from llamad.daemon.systemd_runner import SystemdRunner
@@ -71,7 +77,9 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     lifecycle = Lifecycle(state, runner, generator, ledger)
     probes = Probes(transient.enter if layout.systemd else direct.enter, layout.probe_cache)
     sync = Sync(state, generator, lifecycle, probes)
-    admission = Admission(state, runner, generator, sync, lifecycle, ledger)
+    sessions, samplers, pause = Sessions(state), Samplers(state), Pause(state, runner)
+    scheduler = Scheduler(state, ledger, sessions, samplers, OnDemand(state, runner, sync))
+    admission = Admission(state, runner, generator, sync, lifecycle, ledger, scheduler)
     stopping = asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -83,16 +91,26 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     state.first_started()
     generator.adopt()
     await runner.open(lifecycle.unit_changed, [name for name, model in state.models.items() if model.run])
+    for model in state.models.values():  # the last daemon may have been restarting it
+        model.own_start = model.on_demand and model.unit.queued
     servers = []
+    doors: Doors
     if isinstance(runner, SystemdRunner):
-        servers.append(
-            await HookApi(admission, lifecycle, runner).service().listen(layout.runtime / address.HOOK_SOCKET, 0o666)
-        )
+        hooks = HookApi(admission, lifecycle, runner, scheduler).service()
+        servers.append(await hooks.listen(layout.runtime / address.HOOK_SOCKET, 0o666))
+        doors = SocketUnit(layout, runner.bus)
     else:
-        runner.steps = Steps(admission.admit, lifecycle.loaded, lifecycle.ended)
+        runner.steps = Steps(admission.admit, lifecycle.loaded, scheduler.wait_until_released, lifecycle.ended)
+        doors = OwnSockets(layout)
+    spawn(scheduler.run())
     spawn(watcher.run())
     await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
-    control = ControlApi(state, sync, generator, lifecycle, runner, Report(state, ledger, events)).service()
+    report = Report(state, ledger, events, samplers, sessions)
+    control = ControlApi(state, sync, generator, pause, runner, report).service()
+    (layout.runtime / address.LEASE_SOCKET).parent.mkdir(mode=0o700, exist_ok=True)
+    servers.append(await sessions.service().listen(layout.runtime / address.LEASE_SOCKET, 0o666))
+    spawn(keep_listening(state, doors))
+    await asyncio.sleep(0)  # under `llamad run`, the gateway then listens by the time that the control socket does
     servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))
     spawn(_tell_systemd(state))
     spawn(sync.follow_inputs())
@@ -107,7 +125,9 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     if not layout.systemd:
         log.info("stopping once the models are idle; press Ctrl-C again to stop at once")
         loop.add_signal_handler(signal.SIGINT, os._exit, 130)
+    state.paused |= set() if layout.systemd else {"exit"}  # no request starts a model any more
     await runner.close()
+    await doors.close()
     loop.remove_signal_handler(signal.SIGIO)
     signal.signal(signal.SIGIO, signal.SIG_IGN)  # a save during the exit is no reason to die of it
     for server in servers:

@@ -14,7 +14,9 @@ def _rounded(rate: float | None) -> float | None:
     return None if rate is None else round(rate, 1)
 
 
-def model_status(model: Model, sampler: Sampler | None, cards: Mapping[str, Reading]) -> ModelStatus:
+def model_status(
+    model: Model, sampler: Sampler | None, cards: Mapping[str, Reading], url: str | None, waiting: int
+) -> ModelStatus:
     run, pid = model.current, model.unit.pid
     launch = run.launch if run else model.launch
     sample = sampler.sample if sampler else Sample()
@@ -37,18 +39,19 @@ def model_status(model: Model, sampler: Sampler | None, cards: Mapping[str, Read
     return ModelStatus(
         name=model.name,
         state=_state_word(model, sample, slow=bool(sampler and sampler.slow)),
-        kind="pinned" if model.alive else None,
+        kind=("on demand" if model.on_demand else "pinned") if model.alive else None,
         load_progress=_progress(model),
         problem=model.problem(),
         restart_pending=model.restart_pending,
         outdated=model.outdated(),
-        url=launch.endpoint.url if launch else None,
+        url=url,
         served_as=launch.served_as if launch else None,
         pid=pid or None,
         tokens_per_second=_rounded(sample.decode_rate),
         prefill_tokens_per_second=_rounded(sample.prefill_rate),
         slots=slots,
         queued=sample.queued,
+        waiting=waiting,
         counters=_counters(model.tally.totals()),
         context_size=slots[0]["context_size"] if slots else placement.context if placement else None,
         layers=placement.layers if placement else None,
@@ -67,6 +70,9 @@ def _counters(totals: Mapping[str, float]) -> Counters:
     return Counters(
         starts=whole("starts") or 0,
         failures=whole("failures") or 0,
+        requests=whole("requests") or 0,
+        request_errors=whole("request_errors") or 0,
+        wait_seconds=round(totals.get("wait_seconds", 0), 3),
         prompt_tokens=whole("prompt_tokens"),
         prompt_seconds=totals.get("prompt_seconds"),
         generated_tokens=whole("generated_tokens"),

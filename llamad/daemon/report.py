@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import time
 from collections.abc import AsyncGenerator
@@ -13,7 +12,9 @@ from llamad.daemon.events import Events
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.model_report import model_status
 from llamad.daemon.runner import Phase
-from llamad.daemon.sampler import PATIENCE_SECONDS, SECOND_READING_SECONDS, Sampler
+from llamad.daemon.sampler import PATIENCE_SECONDS, SECOND_READING_SECONDS
+from llamad.daemon.samplers import Samplers
+from llamad.daemon.sessions import Sessions
 from llamad.daemon.state import Model, State
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine.life import POLL_SECONDS
@@ -29,9 +30,9 @@ _LOADING_SECONDS = 0.5
 
 
 class Report:
-    def __init__(self, state: State, ledger: Ledger, events: Events) -> None:
+    def __init__(self, state: State, ledger: Ledger, events: Events, samplers: Samplers, sessions: Sessions) -> None:
         self._state, self._ledger, self._events = state, ledger, events
-        self._samplers: dict[str, Sampler] = {}  # by invocation
+        self._samplers, self._sessions = samplers, sessions
         self._cpu = host.CpuMeter()
         self._cards: list[Card] = []
         self._readings: dict[str, Reading] = {}
@@ -60,26 +61,20 @@ class Report:
     def _until_due(self) -> float:
         """Models that are due at about the same time share a frame."""
         now = time.monotonic()
-        waits = [max(sampler.due - now, 0) for sampler in self._samplers.values() if not sampler.round]
+        waits = [max(sampler.due - now, 0) for sampler in self._samplers.all() if not sampler.round]
         wait = max((wait for wait in waits if wait <= min(waits) + SECOND_READING_SECONDS + 0.1), default=POLL_SECONDS)
         is_loading = any(model.unit.phase is Phase.STARTING for model in self._state.models.values())
         return min(wait, _LOADING_SECONDS) if is_loading else wait
 
     def _begin_readings(self) -> None:
-        self._samplers = {
-            run.invocation: self._samplers.get(run.invocation)
-            or Sampler(run.launch, model.unit.pid, functools.partial(self._state.count, model, run.invocation))
-            for model in self._state.models.values()
-            if (run := model.current) and run.loaded_at and model.unit.pid
-        }
-        for sampler in self._samplers.values():
+        for sampler in self._samplers.all():
             sampler.begin_if_due()
         if time.monotonic() >= self._cards_due and not self._cards_read:
             self._cards_read = spawn(self._read_cards())
 
     async def _wait(self, seconds: float) -> bool:
         """Says whether all have answered, except those that are known to be slow."""
-        rounds = [sampler.round for sampler in self._samplers.values() if not sampler.slow]
+        rounds = [sampler.round for sampler in self._samplers.all() if not sampler.slow]
         pending = list(filter(None, [*rounds, self._cards_read]))
         return not (pending and (await asyncio.wait(pending, timeout=seconds))[1])
 
@@ -94,13 +89,17 @@ class Report:
             ram_total_bytes=total,
             ram_used_bytes=used,
             cpu_percent=self._cpu.percent(),
-            problems=problems + ([MACHINE.fault] if MACHINE.fault else []),
+            problems=problems + [problem for problem in (MACHINE.fault, self._state.gateway_problem) if problem],
+            gateway_url=self._state.gateway_url(),
+            paused=bool(self._state.paused),
+            requests=list(self._sessions.recent),
             events=self._events.recent(),
         )
 
     def model(self, model: Model) -> ModelStatus:
-        sampler = self._samplers.get(model.current.invocation) if model.current and model.unit.pid else None
-        return model_status(model, sampler, self._readings)
+        launch = model.current.launch if model.current else model.launch
+        url, (waiting, _) = self._state.url(launch) if launch else None, self._sessions.waiting(model.name)
+        return model_status(model, self._samplers.of(model), self._readings, url, waiting)
 
     async def _read_cards(self) -> None:
         try:

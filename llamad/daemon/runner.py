@@ -47,8 +47,11 @@ class Runner(Protocol):
     async def restart_if_running(self, name: str) -> None:
         """The daemon's own restart, which never undoes an administrator's stop."""
 
-    async def start_again(self, name: str) -> None:
-        """Likewise the daemon's own start, of a model that an edit took down."""
+    async def start_again(self, name: str) -> bool:
+        """Likewise the daemon's own start, for a request or after an edit. Says whether it worked."""
+
+    async def stop_if_running(self, name: str) -> None:
+        """And its own stop, which never undoes an administrator's start."""
 
     async def forget_failure(self, name: str) -> None: ...
 

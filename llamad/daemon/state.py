@@ -10,7 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamad.compiler.model import Compiled
+from llamad.compiler.serving import GatewaySettings
+from llamad.config.folder import HOST_FILE, HostConfig
 from llamad.config.model import ModelConfig
+from llamad.config.source import Source
 from llamad.daemon.runner import Phase, Unit
 from llamad.daemon.tally import Tally
 from llamad.generated import Rejection, write
@@ -66,6 +69,10 @@ class Model:
     placement: Placement | None = None  # from its latest admission
     claimed_until: float = 0  # between its admission and its start
     left: tuple[float, list[str]] = (0, [])  # when its process ended, and on which cards
+    # For the scheduler.
+    on_demand: bool = False  # else it is pinned
+    own_start: bool = False  # the start that is on its way is not an administrator's
+    last_used: float = 0
     # What runs.
     unit: Unit = field(default_factory=Unit)
     run: Run | None = None
@@ -100,6 +107,11 @@ class Model:
         wanted = self.deferred or self.launch
         return bool(self.current and wanted and wanted.calls_for_restart(self.current.launch))
 
+    async def cause(self) -> str | None:
+        """Why its latest start failed, once that is known."""
+        invocation, search = self.explained
+        return await asyncio.shield(search) if search and invocation == self.unit.invocation else None
+
     def problem(self) -> str | None:
         sentence = summary(self.problems)
         if self.stuck:
@@ -130,11 +142,34 @@ class State:
         self.layout = layout
         self.models: dict[str, Model] = {}
         self.problems: list[Problem] = []  # of the folder and of llamad.toml
+        self.host = HostConfig.of(Source.parse(layout.config / HOST_FILE, Source.read(layout.last_good_host_file).text))
+        self.gateway = GatewaySettings([])
+        self.gateway_problem: str | None = None
+        self.paused: set[str] = set()  # the reasons
         self._changed = asyncio.Event()
+
+    def gateway_url(self) -> str | None:
+        return self.gateway.listen[0].url if self.gateway.listen and not self.gateway_problem else None
+
+    def url(self, launch: Launch) -> str:
+        return launch.endpoint.url if launch.endpoint.port else self.gateway_url() or launch.endpoint.url
+
+    def _kind_file(self, name: str) -> Path:
+        return self.layout.runtime / "on-demand" / name
+
+    def set_kind(self, model: Model, *, on_demand: bool) -> None:
+        """On disk too. With no mark a model is pinned, so a lost one evicts nothing."""
+        if model.on_demand != on_demand:
+            model.on_demand, mark = on_demand, self._kind_file(model.name)
+            with contextlib.suppress(OSError):
+                mark.parent.mkdir(exist_ok=True)
+                mark.touch() if on_demand else mark.unlink()
+            self.notify()
 
     def model(self, name: str) -> Model:
         if name not in self.models:
-            self.models[name] = Model(name, tally=Tally.load(self._tally_file(name)))
+            on_demand = self._kind_file(name).exists()
+            self.models[name] = Model(name, on_demand=on_demand, tally=Tally.load(self._tally_file(name)))
         return self.models[name]
 
     def _tally_file(self, name: str) -> Path:

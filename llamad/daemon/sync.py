@@ -10,6 +10,7 @@ from pathlib import Path
 
 from llamad.compiler.model import Compiled, compile_model
 from llamad.compiler.probes import Probes
+from llamad.compiler.serving import gateway_settings
 from llamad.config.folder import HOST_FILE, HostConfig
 from llamad.config.model import ModelConfig
 from llamad.config.source import Source
@@ -18,7 +19,7 @@ from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.scan import scan
 from llamad.daemon.state import Model, State
 from llamad.daemon.tasks import in_thread, spawn
-from llamad.engine.program import stamp_if_any
+from llamad.engine.program import Stamp, stamp_if_any
 from llamad.generated import write
 from llamad.plan.launch import Launch
 from llamad.problems import Problem, errors
@@ -33,16 +34,20 @@ _STUCK_SECONDS = 15
 _FOLLOW_SECONDS = 5
 
 
+def _have_changed(inputs: dict[str, Stamp | None]) -> bool:
+    return any(stamp_if_any(path) != then for path, then in inputs.items())
+
+
 class Sync:
     def __init__(self, state: State, generator: Generator, lifecycle: Lifecycle, probes: Probes) -> None:
         self._state, self._generator, self._lifecycle, self._probes = state, generator, lifecycle, probes
         self._layout = state.layout
-        self._host = self._host_of(Source.read(self._layout.last_good_host_file).text)
         self._host_on_disk: HostConfig | None = None
         self._reading = asyncio.Lock()
         self._compilers = asyncio.Semaphore(os.cpu_count() or 1)
         self._later: asyncio.TimerHandle | None = None
         self._host_gone_at: float | None = None
+        self._key_problems: list[Problem] = []
 
     def _host_of(self, text: str) -> HostConfig:
         return HostConfig.of(Source.parse(self._layout.config / HOST_FILE, text))
@@ -89,14 +94,17 @@ class Sync:
             found = await in_thread(scan, self._layout.config, known, self._host_on_disk, only)
         except OSError as error:  # a folder that is being swapped has not had its models deleted
             self._set_problems([Problem(self._layout.config, f"cannot read this folder: {error.strerror}")])
+            await self._read_gateway()
             return []
         self._host_on_disk = found.host
-        self._set_problems(found.problems + errors(found.host.problems if found.host else []))
         sources = found.sources
         if found.unfinished:
             self._rescan_in(0.1)  # closing a file is no change that the watcher reports
-        if found.host and self._take_host(found.host):
+        if is_new_host := bool(found.host and self._take_host(found.host)):
             sources, afresh = known | sources, True
+        if only is None or is_new_host:
+            await self._read_gateway()
+        self._set_problems(found.problems + errors(found.host.problems if found.host else []) + self._key_problems)
         changed = []
         for name, source in sources.items():
             model = self._state.model(name)
@@ -104,7 +112,7 @@ class Sync:
                 model.removing.cancel()
                 model.removing = None
             if afresh or source is not known.get(name) or (model.compiled and model.compiled.inputs.keys() & touched):
-                model.config = ModelConfig.read(name, source, self._host.defaults)
+                model.config = ModelConfig.read(name, source, self._state.host.defaults)
                 changed.append(self._recompile(model))
         for name, model in self._state.models.items():
             is_gone = name not in found.sources and name not in found.unfinished and only in (None, name)
@@ -113,18 +121,26 @@ class Sync:
                 model.removing = model.removing or spawn(self._remove(model))
         return changed
 
+    async def _read_gateway(self) -> None:
+        problems: list[Problem] = []
+        before, found = self._state.gateway, await in_thread(gateway_settings, self._state.host, problems)
+        self._key_problems = errors(problems)
+        if self._key_problems and before.keys:  # a bad file changes nothing
+            found = replace(found, keys=before.keys)
+        self._state.gateway = found
+
     def _take_host(self, host: HostConfig) -> bool:
         """Use a new llamad.toml, unless it is bad, or empty or gone for no longer than a save can take."""
         if host.source.text.strip():
             self._host_gone_at = None
-        if host.source.text == self._host.source.text or errors(host.problems):
+        if host.source.text == self._state.host.source.text or errors(host.problems):
             return False
         if not host.source.text.strip():
             self._host_gone_at = self._host_gone_at or time.monotonic()
             if time.monotonic() - self._host_gone_at < _DELETE_GRACE_SECONDS:
                 self._rescan_in(0.1)
                 return False
-        self._host = host
+        self._state.host = host
         try:
             write({self._layout.last_good_host_file: (host.source.text, 0o600)})
         except OSError as error:
@@ -193,6 +209,9 @@ class Sync:
         looking: dict[Model, asyncio.Task[None]] = {}
         while True:
             await asyncio.sleep(_FOLLOW_SECONDS)
+            inputs = self._state.gateway.inputs
+            if inputs and bool(await in_thread(_have_changed, inputs)):
+                await self.rescan()
             looking = {model: task for model, task in looking.items() if not task.done()}
             for model in self._state.models.values():
                 if model.config and (model.run or model.deferred or errors(model.problems)) and model not in looking:
@@ -200,7 +219,7 @@ class Sync:
 
     async def _follow(self, model: Model) -> None:
         inputs = model.compiled.inputs if model.compiled else {}
-        changed = await in_thread(lambda: any(stamp_if_any(path) != then for path, then in inputs.items()))
+        changed = await in_thread(_have_changed, inputs)
         model.doubts = model.doubts + 1 if model.compiled and model.compiled.inconclusive else 0
         retry = model.doubts.bit_count() == 1  # after 1, 2, 4, 8… rounds: each try runs the binary
         unwritten = self._generator.could_not_write(model) or (model.deferred and not model.current)

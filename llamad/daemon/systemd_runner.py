@@ -36,7 +36,7 @@ def _model_name(path: str) -> str:
 
 class SystemdRunner:
     def __init__(self) -> None:
-        self._bus = Bus(self._read_all, self._changed, self._job_ended)
+        self.bus = Bus(self._read_all, self._changed, self._job_ended)
         self._followed: dict[str, asyncio.Task[None]] = {}
         self._hooks: dict[str, int] = {}
         self._properties: dict[str, dict[str, Any]] = {}
@@ -45,7 +45,7 @@ class SystemdRunner:
     async def open(self, on_change: Callable[[str, Unit], None], names: list[str]) -> None:
         self._on_change = on_change
         self._properties = {_object_path(name): {} for name in names}
-        self._task = asyncio.create_task(self._bus.keep_connected())
+        self._task = asyncio.create_task(self.bus.keep_connected())
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._read.wait(), 5)
 
@@ -53,7 +53,7 @@ class SystemdRunner:
         self._task.cancel()
 
     async def _read_all(self) -> None:
-        (units,) = await self._bus.call("ListUnitsByPatterns", "asas", [], [unit_name("*")])
+        (units,) = await self.bus.call("ListUnitsByPatterns", "asas", [], [unit_name("*")])
         self._followed = {}  # a new connection has no rules
         for path in {*(unit[6] for unit in units), *self._properties}:
             await self._follow(path)
@@ -61,9 +61,9 @@ class SystemdRunner:
 
     async def _follow(self, path: str) -> None:
         async def begin() -> None:
-            await self._bus.follow(path)
-            found = await self._bus.properties(path, "Service", _SERVICE)
-            self._changed(path, found | await self._bus.properties(path, "Unit", _UNIT))
+            await self.bus.follow(path)
+            found = await self.bus.properties(path, "Service", _SERVICE)
+            self._changed(path, found | await self.bus.properties(path, "Unit", _UNIT))
 
         if path not in self._followed:
             self._followed[path] = asyncio.ensure_future(begin())
@@ -108,7 +108,7 @@ class SystemdRunner:
         """Once systemd has answered a question, the signals that it sent before have been read."""
         path = _object_path(name)
         with contextlib.suppress(BusError):
-            await (self._bus.properties(path, "Unit", ("SubState",)) if path in self._followed else self._follow(path))
+            await (self.bus.properties(path, "Unit", ("SubState",)) if path in self._followed else self._follow(path))
 
     async def is_hook(self, name: str, pid: int) -> bool:
         """Whether this is the process that systemd runs as the unit's hook."""
@@ -119,13 +119,13 @@ class SystemdRunner:
 
     async def reload(self) -> None:
         try:
-            await self._bus.call("Reload")
+            await self.bus.call("Reload")
         except BusError as error:
             raise RunnerError(str(error)) from error
 
     async def _job(self, method: str, unit: str, mode: str) -> bool:
         try:
-            return await self._bus.job(method, unit, mode) == "done"
+            return await self.bus.job(method, unit, mode) == "done"
         except BusError as error:
             raise RunnerError(str(error)) from error
 
@@ -135,21 +135,24 @@ class SystemdRunner:
     async def restart_if_running(self, name: str) -> None:
         await self._job("TryRestartUnit", unit_name(name), "fail")
 
-    async def start_again(self, name: str) -> None:
-        await self._job("StartUnit", unit_name(name), "fail")
+    async def start_again(self, name: str) -> bool:
+        return await self._job("StartUnit", unit_name(name), "fail")
+
+    async def stop_if_running(self, name: str) -> None:
+        await self._job("StopUnit", unit_name(name), "fail")
 
     async def forget_failure(self, name: str) -> None:
-        await self._bus.try_call("ResetFailedUnit", unit_name(name))
+        await self.bus.try_call("ResetFailedUnit", unit_name(name))
 
     async def mount(self, paths: list[str]) -> bool:
         folders = sorted({str(folder) for path in paths for folder in PurePath(path).parents[:-1]})
         units = [line async for line in lines_of("systemd-escape", "--path", "--suffix=mount", *folders)]
         mounted = False
         with contextlib.suppress(BusError):
-            (found,) = await self._bus.call("ListUnitsByNames", "as", " ".join(units).split())
+            (found,) = await self.bus.call("ListUnitsByNames", "as", " ".join(units).split())
             for unit, _, load_state, active_state, *_ in found:
                 if load_state == "loaded" and active_state != "active":
-                    mounted |= await self._bus.job("StartUnit", unit, "fail") == "done"
+                    mounted |= await self.bus.job("StartUnit", unit, "fail") == "done"
         return mounted
 
     async def output(self, name: str, invocation: str) -> list[str]:

@@ -21,8 +21,8 @@ class Tally:
             self.earlier, self.latest = self.totals(), {}
         self.invocation, self.latest = invocation, self.latest | dict(counters)
 
-    def count(self, name: str) -> None:
-        self.earlier[name] = self.earlier.get(name, 0) + 1
+    def count(self, name: str, amount: float = 1) -> None:
+        self.earlier[name] = self.earlier.get(name, 0) + amount
 
     def totals(self) -> dict[str, float]:
         return {name: self.earlier.get(name, 0) + self.latest.get(name, 0) for name in self.earlier | self.latest}

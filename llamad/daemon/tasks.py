@@ -2,7 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import ctypes
 import logging
+import signal
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -10,6 +12,13 @@ from typing import Any, TypeVar
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _running: set[asyncio.Task[Any]] = set()
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+def die_with_parent() -> None:
+    """For a child process, before it runs its program."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -63,7 +63,8 @@ def standard_error(name: str, **parameters: str) -> CallError:
 class Service:
     """A method takes the peer, then its parameters by name. One that streams is an async generator."""
 
-    def __init__(self, interface: str, methods: list[Any]) -> None:
+    def __init__(self, interface: str, methods: list[Any], limit: int = MAX_MESSAGE_BYTES) -> None:
+        self._limit = limit
         description = resources.files("llamad.control").joinpath(f"{interface}.varlink").read_text()
         self._descriptions = {_SERVICE: _SERVICE_DESCRIPTION, interface: description}
         self._methods = {f"{interface}.{method.__name__.title().replace('_', '')}": method for method in methods}
@@ -80,7 +81,7 @@ class Service:
         return {"description": self._descriptions[interface]}
 
     async def listen(self, path: Path, mode: int) -> asyncio.Server:
-        server = await asyncio.start_unix_server(self._serve, path, limit=MAX_MESSAGE_BYTES, backlog=1024)
+        server = await asyncio.start_unix_server(self._serve, path, limit=self._limit, backlog=1024)
         os.chmod(path, mode)
         return server
 

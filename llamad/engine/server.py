@@ -3,30 +3,9 @@
 import http.client
 import json
 import re
-import socket
-import ssl
 from typing import Any, NamedTuple
 
-
-class Endpoint(NamedTuple):
-    host: str  # an address, or the path of a Unix socket
-    port: int | None
-    prefix: str = ""
-    tls: bool = False
-    sleeps: bool = False  # --sleep-idle-seconds is on, and /slots would wake it
-
-    @property
-    def address(self) -> str:
-        """Where this machine reaches the server."""
-        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-
-    @property
-    def url(self) -> str:
-        """The base URL for OpenAI clients."""
-        if self.port is None:
-            return f"unix:{self.host}"
-        host = f"[{self.address}]" if ":" in self.address else self.address
-        return f"{'https' if self.tls else 'http'}://{host}:{self.port}{self.prefix}/v1"
+from llamad.engine.endpoint import Endpoint, connect
 
 
 class Slot(NamedTuple):
@@ -73,27 +52,10 @@ class Server:
         self._timeout = timeout
         self.counters: dict[str, float] = {}  # from the latest answer that had them
 
-    def _connect(self) -> socket.socket:
-        endpoint = self.endpoint
-        family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
-        sock = socket.socket(socket.AF_UNIX if endpoint.port is None else family)
-        try:
-            sock.settimeout(self._timeout)
-            sock.connect(endpoint.host if endpoint.port is None else (endpoint.address, endpoint.port))
-            if not endpoint.tls:
-                return sock
-            # The certificate names the machine, not the local address that we call.
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            return context.wrap_socket(sock)
-        except OSError:
-            sock.close()
-            raise
-
     def _get(self, route: str) -> bytes:
         connection = http.client.HTTPConnection("localhost")
         try:
-            connection.sock = self._connect()
+            connection.sock = connect(self.endpoint, self._timeout)
             connection.request("GET", self.endpoint.prefix + route, headers=self._headers)
             response = connection.getresponse()
             body = response.read(16 << 20)

@@ -30,12 +30,12 @@ def announce(line: str, *, bad: bool = False) -> None:
     print(("<3>" if bad else "") + line, flush=True)
 
 
-def ask(method: str, patience: float, **parameters: Any) -> Any:
+def ask(method: str, patience: float, timeout: float | None = None, **parameters: Any) -> Any:
     """The daemon's reply, also across a restart of it. With no daemon it is empty, and the model goes on alone."""
     deadline = None
     while True:
         try:
-            with Client(_HOOK_SOCKET, HOOKS) as client:
+            with Client(_HOOK_SOCKET, HOOKS, timeout) as client:
                 return client.call(method, **parameters)
         except (Unreachable, CallError):
             deadline = deadline or time.monotonic() + patience

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import time
 from typing import Any
 
 from llamad.engine import life
-from llamad.engine.server import Endpoint, Server
+from llamad.engine.endpoint import Endpoint
+from llamad.engine.server import Server
 from llamad.hooks.common import announce, ask, notify, stop_mark
 
 # A little less than the hook's own patience, so that systemd is the one to end a stalled load.
@@ -49,8 +51,10 @@ def drain(name: str) -> int:
     with contextlib.suppress(OSError, ValueError):  # the limit is the one thing that counts as it is now
         facts["drain_seconds"] = _facts(name)["drain_seconds"]
     waiting = f"STATUS=Waiting for requests to finish\nEXTEND_TIMEOUT_USEC={_STALL_USEC}"
-    server = _server(facts)
-    life.drain_and_end(server, int(os.environ["MAINPID"]), facts["drain_seconds"], lambda: notify(waiting))
+    server, deadline = _server(facts), time.monotonic() + facts["drain_seconds"]
+    while time.monotonic() < deadline and ask("Release", 0, timeout=2, name=name).get("held"):
+        notify(waiting)
+    life.drain_and_end(server, int(os.environ["MAINPID"]), deadline - time.monotonic(), lambda: notify(waiting))
     with open(stop_mark(), "w") as mark:  # for the next hook, which speaks to the daemon anyway
         json.dump(server.counters, mark)
     return 0

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from llamad.engine.server import Endpoint
+from llamad.engine.endpoint import Endpoint
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from llamad.engine.server import Endpoint
+from llamad.engine.endpoint import Endpoint
 from llamad.plan.claims import Claim
 from llamad.plan.placement import Placement
 
@@ -37,6 +37,19 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Serving:
+    """How the gateway treats it. A change restarts nothing."""
+
+    on_demand: bool = True
+    idle_stop: float | None = None
+    min_stay: float = 0
+    listed: bool = True
+    drop: list[str] = field(default_factory=list)
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each changes in a route
+    embeds: bool = False
+
+
+@dataclass(frozen=True)
 class Launch:
     name: str
     source: str
@@ -57,6 +70,7 @@ class Launch:
     placement: Placement | None = None
     why_cpu: str | None = None  # on a machine that has a card
     logs_prompts: bool = True
+    serving: Serving = field(default_factory=Serving)
 
     @property
     def api_key(self) -> str | None:
@@ -92,6 +106,7 @@ class Launch:
                 sandbox[rows] = [tuple(row) for row in sandbox[rows]]
             data["process"] = Process(**process | {"sandbox": Sandbox(**sandbox)})
             placement = data.get("placement") and Placement.from_data(data["placement"])
+            data["serving"] = Serving(**data.get("serving", {}))
             return cls(**data | {"endpoint": Endpoint(*data["endpoint"]), "placement": placement})
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"not a launch: {error}") from error

@@ -29,7 +29,14 @@ def model(name, state="idle", port=8080, **more):
     counters |= dict.fromkeys(["cached_tokens", "drafted_tokens", "accepted_tokens"]) | {"starts": 1, "failures": 0}
     found = dict.fromkeys(["kind", "load_progress", "problem", "outdated", "pid", "queued", "vram_bytes", "ram_bytes"])
     found |= dict.fromkeys(["locked_bytes", "tokens_per_second", "prefill_tokens_per_second"])
-    found |= {"name": name, "state": state, "restart_pending": False, "url": f"http://127.0.0.1:{port}/v1", "slots": []}
+    found |= {
+        "name": name,
+        "state": state,
+        "restart_pending": False,
+        "waiting": 0,
+        "url": f"http://127.0.0.1:{port}/v1",
+        "slots": [],
+    }
     found |= {"served_as": name, "counters": counters, "context_size": 32768, "layers": 33, "gpu_layers": 0, "gpus": []}
     if running:
         found |= {"kind": "pinned", "pid": 100, "ram_bytes": GIB // 2, "locked_bytes": 0}
@@ -54,6 +61,7 @@ def gpu(index, name, total, held, **more):
 def status(models, gpus=(), events=(), **more):
     found = {"host": "lab", "config_dir": "/etc/llamad", "models": models, "gpus": list(gpus), "problems": []}
     found |= {"ram_total_bytes": 64 * GIB, "ram_used_bytes": 13 * GIB, "cpu_percent": 12.0}
+    found |= {"gateway_url": "http://127.0.0.1:9930/v1", "paused": False, "requests": []}
     rows = [{"time": NOON + 7 * number, "level": level, "text": text} for number, (level, text) in enumerate(events)]
     return found | {"events": rows} | more
 
@@ -76,7 +84,17 @@ def idle(tick):
 
 
 def busy(tick):
-    return status([model("gemma", "loading", 8081, load_progress=0.45), _busy(tick)], events=STARTED)
+    loading = model("gemma", "loading", 9930, load_progress=0.45, kind="on demand", waiting=3)
+    done = {"time": NOON + 60, "model": "qwen", "asked": "qwen-fast", "status": 200, "wait_seconds": 1.52}
+    done |= {
+        "first_token_seconds": 1.9,
+        "prompt_tokens": 812,
+        "cached_tokens": 0,
+        "tokens": 301,
+        "tokens_per_second": 42.5,
+    }
+    left = done | {"time": NOON + 75, "status": 499, "wait_seconds": 0, "tokens": None, "tokens_per_second": None}
+    return status([loading, _busy(tick)], events=STARTED, requests=[done, left])
 
 
 def failed(tick):

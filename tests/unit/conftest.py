@@ -11,7 +11,7 @@ import pytest
 
 from demo import downloads
 from tests.support import models
-from tests.support.waiting import wait_for
+from tests.support.waiting import free_port, wait_for
 
 
 class Sandpit:
@@ -24,7 +24,7 @@ class Sandpit:
         path = f"{downloads.conda_server(9222).parent}:{os.environ['PATH']}"
         self.env = os.environ | {"XDG_STATE_HOME": str(root), "XDG_RUNTIME_DIR": str(root), "PATH": path}
         self.tiny = models.header_only(root / "tiny.gguf")
-        self.daemon = None
+        self.daemon, self.port = None, free_port()
 
     def write(self, name, text, model=None):
         head = "" if model == "" else f'model = "{model or self.tiny}"\n'
@@ -42,7 +42,13 @@ class Sandpit:
     def socket(self):
         return self.root / "llamad/llamad.sock"
 
+    def host(self, text=""):
+        """llamad.toml, with the gateway on a port of its own. The text goes on under [gateway]."""
+        (self.folder / "llamad.toml").write_text(f"[gateway]\nlisten = {self.port}\n{text}")
+
     def serve(self, *names):
+        if not (self.folder / "llamad.toml").exists():
+            self.host()
         with (self.root / "daemon.log").open("a") as log:
             command = [*self.command, "run", "--config-dir", self.folder, *names]
             self.daemon = subprocess.Popen(command, env=self.env, cwd=self.root, stderr=log)

@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from llamad.daemon.hangs import is_stalled
+from llamad.engine.endpoint import Endpoint
 from llamad.engine.failures import explain, is_permanent
-from llamad.engine.server import Endpoint, Server
+from llamad.engine.server import Server
 
 
 @pytest.mark.parametrize(

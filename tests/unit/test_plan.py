@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamad.engine.server import Endpoint
+from llamad.engine.endpoint import Endpoint
 from llamad.plan.claims import Claim, settle
 from llamad.plan.mounts import Route, plan_mounts
 

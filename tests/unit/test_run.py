@@ -17,14 +17,12 @@ import pytest
 from demo import downloads
 from llamad.control.client import CallError, Client
 from tests.support.hosts import CHECKOUT, SMALL
-from tests.support.waiting import wait_for
+from tests.support.waiting import free_port, wait_for
 
 
 @pytest.fixture
 def port():
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
+    return free_port()
 
 
 def complete(port, tokens=5):
@@ -107,7 +105,7 @@ def test_another_folders_defaults_are_not_kept(pit):
     pit.folder.mkdir()
     pit.write("tiny", "")
     pit.serve()
-    assert model_status(pit)["url"].startswith("unix:")
+    assert model_status(pit)["url"] == f"http://127.0.0.1:{pit.port}/v1"
 
 
 def test_edit_keeps_a_new_file_with_a_key_private(pit):

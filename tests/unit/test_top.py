@@ -87,7 +87,7 @@ def test_the_scenes_have_the_fields_of_a_real_status():
     ("scene", "steps"),
     [
         (scenes.idle, [("c", "config.ini"), ("question_mark", "This help")]),
-        (scenes.busy, [("down", "9120"), ("x", "is busy")]),
+        (scenes.busy, [("down", "9120"), ("t", "qwen-fast"), ("x", "is busy")]),
         (scenes.failed, [("e", "big: failed")]),
         (scenes.two_cards, [("j", "9120"), ("l", "model loaded")]),
     ],
@@ -136,7 +136,7 @@ async def test_filter_sort_pause_and_the_mouse():
         return re.findall(r"(?m)^│(>?) +\S? +([a-z]+) +(?:idle|busy|stopped)", screen)
 
     stage = scenes.Stage()
-    async with dashboard(scenes.two_cards, (100, 24), [stage]) as top:
+    async with dashboard(scenes.two_cards, (120, 24), [stage]) as top:
         assert names(await top.press("o", "o")) == [("", "qwen"), (">", "embed"), ("", "gemma")]
         await top.pilot.click("#models", offset=(10, 4))
         assert names(await top.shows("> "))[2] == (">", "gemma")
@@ -144,7 +144,7 @@ async def test_filter_sort_pause_and_the_mouse():
         assert len(names(await top.press("escape"))) == 3
         await top.pilot.click("#keys", offset=(top.screen().splitlines()[-1].index("pause"), 0))
         top.deliver(Update(stage, scenes.failed(0), True))
-        assert "all is well" in await top.shows("PAUSED")
+        assert "all is well" in await top.shows("FROZEN")
         assert "2 problems" in await top.press("p")
         await top.press("home", "s")
         await top.shows("big: start failed: it ran out of memory")

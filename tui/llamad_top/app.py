@@ -10,7 +10,7 @@ from rich.text import Text
 from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal
+from textual.containers import Horizontal, Vertical
 from textual.message import Message
 
 from llamad.control.client import CallError, Unreachable
@@ -25,7 +25,13 @@ from llamad_top.pane import Draw, Pane
 
 _LEAST_WIDTH, _LEAST_HEIGHT = 60, 16
 _TALL = 40  # from here on, the log and the events have room beside the rest
-_VIEWS = {"slots": ["slots"], "log": ["log"], "config": ["toml", "generated"], "events": ["events"]}
+_VIEWS = {
+    "slots": ["slots"],
+    "log": ["log"],
+    "config": ["toml", "generated"],
+    "events": ["events"],
+    "requests": ["requests"],
+}
 
 
 class Changed(Message):
@@ -67,6 +73,7 @@ class Top(App[None]):
                     lambda width, _: detail.files(self._file_feed.files[1:] if self._file_feed else [], width),
                 ),
                 Pane("log", self._draw_log, follows=True),
+                Pane("requests", lambda width, _: detail.requests(board, width), heading=1, follows=True),
                 Pane("events", self._draw_events, follows=True),
                 Pane("keys", self._draw_keys),
                 Pane("small", lambda *_: [line(f"llamad-top needs {_LEAST_WIDTH}x{_LEAST_HEIGHT}.")]),
@@ -96,7 +103,7 @@ class Top(App[None]):
             ]
         keys = [key for key in KEYS if key.label and (self._may_control or not key.controls)]
         if len(key_line(keys, tight=True)) > width:
-            keys = [key for key in keys if key.label not in ("sort", "pause")]
+            keys = [key for key in keys if key.label not in ("sort", "pause", "events")]
         return [self._message] * bool(self._message) + [key_line(keys, tight=len(key_line(keys)) > width)]
 
     @property
@@ -108,7 +115,7 @@ class Top(App[None]):
         yield from (panes[name] for name in ("small", "headline", "hardware", "notices", "models"))
         yield Horizontal(panes["slots"], panes["graphs"], id="overview")
         yield Horizontal(panes["toml"], panes["generated"], id="config")
-        yield Horizontal(panes["log"], panes["events"], id="journal")
+        yield Horizontal(panes["log"], Vertical(panes["requests"], panes["events"], id="side"), id="journal")
         yield panes["keys"]
 
     def on_mount(self) -> None:
@@ -148,7 +155,9 @@ class Top(App[None]):
         name = printable(board.prefix(row.machine) + row.model["name"]) if row else ""
         titles = {"slots": name, "graphs": "History", "toml": name, "generated": "Generated", "log": f"Log of {name}"}
         chosen = f", matching “{printable(board.filter)}”" * bool(board.filter)
-        for key, title in (titles | {"events": "Events", "models": f"Models by {board.sort}{chosen}"}).items():
+        for key, title in (
+            titles | {"events": "Events", "requests": "Requests", "models": f"Models by {board.sort}{chosen}"}
+        ).items():
             panes[key].entitle(title)
         for pane in panes.values():
             pane.redraw()

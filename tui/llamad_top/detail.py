@@ -10,7 +10,7 @@ from rich.text import Text
 from llamad.control import text
 from llamad.control.types import File, ModelStatus, SlotStatus
 from llamad_top.board import Board, Row
-from llamad_top.drawing import bar, folded, graph, line, load_style, state_style, swatch, wrapped
+from llamad_top.drawing import bar, fitted, folded, graph, line, load_style, state_style, swatch, wrapped
 
 _EVENT_STYLES = {"error": "red", "warning": "yellow"}
 
@@ -109,4 +109,25 @@ def events(board: Board, width: int) -> list[Text]:
     for machine, event in board.events():
         clock = time.strftime("%H:%M:%S ", time.localtime(event["time"]))
         lines += wrapped(clock, board.prefix(machine) + event["text"], _EVENT_STYLES.get(event["level"], ""), width)
+    return lines
+
+
+def _seconds(value: float | None) -> str:
+    return text.UNKNOWN if value is None else f"{value:.2f}s" if value < 10 else f"{value:.0f}s"
+
+
+def requests(board: Board, width: int) -> list[Text]:
+    found = [(machine, record) for machine, status in board.statuses for record in status["requests"]]
+    name_width = max(min(width - 46, 32), 6)
+
+    def row(clock: str, name: str, *figures: str) -> str:
+        return f"{clock:<9}{fitted(name, name_width)}" + "".join(map(str.rjust, figures, (7, 7, 7, 8, 7)))
+
+    lines = [line((row("ENDED", "MODEL", "WAIT", "FIRST", "TOKENS", "TOK/S", "STATUS"), "bold"))]
+    for machine, record in sorted(found, key=lambda item: item[1]["time"]):
+        clock = time.strftime("%H:%M:%S", time.localtime(record["time"]))
+        times = map(_seconds, (record["wait_seconds"], record["first_token_seconds"]))
+        figures = (text.count(record["tokens"]), text.rate(record["tokens_per_second"]), str(record["status"]))
+        style = "red" if record["status"] >= 500 else "yellow" if record["status"] >= 400 else ""
+        lines.append(line((row(clock, board.prefix(machine) + record["asked"], *times, *figures), style)))
     return lines

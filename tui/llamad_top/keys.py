@@ -28,6 +28,7 @@ KEYS = [
     Key("r", "r", "command('Restart')", "restart", "Restart it likewise", controls=True),
     Key("l", "l", "view('log')", "log", "Its live log", controls=True),
     Key("c", "c", "view('config')", "config", "Its TOML beside the generated files"),
+    Key("t", "t", "view('requests')", "traffic", "The requests that went through the gateway"),
     Key("e", "e", "view('events')", "events", "Recent events, and every problem in full"),
     Key("slash", "/", "filter", "filter", "Filter by name, state or host"),
     Key("o", "o", "sort", "sort", "Sort by state, name, tok/s or memory"),

@@ -24,7 +24,9 @@ def headline(board: Board, width: int) -> list[Text]:
     running = sum(bool(model["kind"]) for model in models)
     rate = sum(model["tokens_per_second"] or 0 for model in models)
     totals = f"  {running} of {len(models)} running  {rate:.1f} tok/s" * bool(models)
-    left = line((" llamad ", "bold"), verdict, totals, ("  ", ""), (" PAUSED " * board.paused, "bold reverse yellow"))
+    waiting = sum(model["waiting"] + (model["queued"] or 0) for model in models)
+    totals += f"  {waiting} waiting" * bool(waiting)
+    left = line((" llamad ", "bold"), verdict, totals, ("  ", ""), (" FROZEN " * board.paused, "bold reverse yellow"))
     names = ", ".join(machine.name for machine in board.machines)
     return [left + line((fitted(names, max(width - len(left) - 1, 3), right=True), "dim"))]
 

@@ -31,7 +31,7 @@ _COLUMNS = [
     Column("HOST", lambda row: row.machine.name),
     Column("MODEL", lambda row: row.model["name"]),
     Column("STATE", lambda row: _state(row.model), least=7),
-    Column("KIND", lambda row: row.model["kind"] or text.UNKNOWN, least=6),
+    Column("KIND", lambda row: row.model["kind"] or text.UNKNOWN, least=9),
     Column("GPU", lambda row: text.cards(row.model, row.machine.status) if row.machine.status else ""),
     Column("VRAM", lambda row: text.size(row.model["vram_bytes"]), right=True, least=7),
     Column("RAM", lambda row: text.size(row.model["ram_bytes"]), right=True, least=7),

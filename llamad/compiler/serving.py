@@ -1,0 +1,74 @@
+"""What the gateway and the scheduler need to know of a model, and the gateway's own settings."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from llamad.compiler.access import Account
+from llamad.compiler.files import Files
+from llamad.compiler.secrets import keys_in_file
+from llamad.config.folder import HostConfig
+from llamad.config.model import ModelConfig, parse_setting, plain_name
+from llamad.config.settings import MODEL
+from llamad.config.source import Entry
+from llamad.control.leases import key_digest
+from llamad.engine.endpoint import Endpoint
+from llamad.engine.program import Stamp
+from llamad.plan.launch import Serving
+from llamad.problems import Problem
+
+_OWN_KEYS = ("listed", "drop-params")
+
+
+def serving(config: ModelConfig, options: Mapping[str, str], problems: list[Problem]) -> Serving:
+    return Serving(
+        on_demand=config["on-demand"],
+        idle_stop=config["idle-stop"],
+        min_stay=config["min-stay"],
+        listed=config["listed"],
+        drop=config["drop-params"],
+        variants={entry.key: _variant(entry, config, problems) for entry in config.variants},
+        embeds=any(options.get(key) == "true" for key in ("embeddings", "reranking")),
+    )
+
+
+def _variant(table: Entry, config: ModelConfig, problems: list[Problem]) -> dict[str, Any]:
+    found = {"listed": config["listed"], "drop": config["drop-params"], "defaults": {}}
+    for entry in table.children():
+        if plain_name(entry.key) not in _OWN_KEYS:
+            try:
+                found["defaults"][entry.key] = json.loads(json.dumps(entry.value, allow_nan=False))
+            except (TypeError, ValueError):
+                problems.append(entry.problem(f"`{entry.key}` cannot be sent as JSON", "put it in quotes"))
+            if "-" in entry.key:
+                fix = f"write {entry.key.replace('-', '_')}; an option of the server goes under [server]"
+                problems.append(entry.problem(f"`{entry.key[:100]}` is not a field of a request", fix))
+        elif parsed := parse_setting(MODEL[plain_name(entry.key)], entry, problems):
+            found |= (
+                {"listed": parsed.value}
+                if plain_name(entry.key) == "listed"
+                else {"drop": found["drop"] + parsed.value}
+            )
+    return found
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    listen: list[Endpoint]
+    keys: list[str] = field(default_factory=list)  # as digests
+    allow_anonymous: bool = False
+    allow_origins: list[str] = field(default_factory=list)
+    allow_changes: bool = False
+    inputs: dict[str, Stamp | None] = field(default_factory=dict)
+
+
+def gateway_settings(host: HostConfig, problems: list[Problem]) -> GatewaySettings:
+    """Blocks on the disk. With a key file that cannot be read, no key is valid: that opens nothing."""
+    files, keys = Files(Account(), None, sandboxed=False), []
+    listen = [Endpoint(address, port) for address, port in host["listen"]]
+    if entry := host.settings.get("api-key-file"):
+        keys = [key_digest(key.encode()) for key in keys_in_file(entry, files, problems)] or ["none"]
+    return GatewaySettings(
+        listen, keys, host["allow-anonymous"], host["allow-origins"], host["allow-changes"], files.inputs
+    )

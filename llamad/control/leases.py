@@ -1,0 +1,68 @@
+"""What the daemon and a gateway tell each other, as io.llamad.leases.varlink describes it."""
+
+import hashlib
+from typing import Any, TypedDict
+
+from llamad.control.types import RequestRecord
+
+LEASES = "io.llamad.leases"
+# Forward freely; do so, and give the lease back at the first idle moment; let no new request in, and give it back.
+OPEN, RECALL, DRAIN = "open", "recall", "drain"
+
+
+def key_digest(key: bytes) -> str:
+    """A gateway holds no key, only these."""
+    return hashlib.sha256(key).hexdigest()
+
+
+class Route(TypedDict):
+    name: str
+    model: str
+    listed: bool
+    defaults: dict[str, Any]
+    drop: list[str]
+    keys: list[str]
+    context: int | None
+
+
+class Table(TypedDict):
+    routes: list[Route]
+    keys: list[str]
+    allow_anonymous: bool
+    allow_origins: list[str]
+    allow_changes: bool
+
+
+class Lease(TypedDict):
+    id: int
+    mode: str
+    admits: bool
+    endpoint: list[Any]
+
+
+class Denial(TypedDict):
+    ticket: int
+    status: int
+    code: str
+    message: str
+
+
+class Orders(TypedDict):
+    table: Table | None
+    leases: dict[str, Lease]
+    refusals: dict[str, Denial]
+    states: dict[str, str]
+
+
+class Usage(TypedDict):
+    active: int
+    waiting: int
+    waiting_since: float | None
+    ticket: int
+    last_used: float
+    returned: int
+
+
+class Report(TypedDict):
+    usage: dict[str, Usage]
+    requests: list[RequestRecord]

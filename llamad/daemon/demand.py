@@ -1,0 +1,131 @@
+"""Starts and stops that requests cause."""
+
+import asyncio
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Callable
+
+from llamad.daemon.runner import Runner, RunnerError
+from llamad.daemon.state import Model, State
+from llamad.daemon.sync import Sync
+from llamad.daemon.tasks import in_thread, spawn
+from llamad.engine import life
+from llamad.engine.server import NoAnswer, Server
+from llamad.hardware import host
+from llamad.problems import summary
+
+# How long a check of its files holds, for a model that is waiting to start.
+_CHECKED_SECONDS = 1
+# For this long after a failed load, requests get its cause, and no healthy model makes way for another try.
+FAILED_SECONDS = 60
+
+
+class OnDemand:
+    def __init__(self, state: State, runner: Runner, sync: Sync) -> None:
+        self._state, self._runner, self._sync = state, runner, sync
+        self._starts: dict[Model, asyncio.Task[None]] = {}
+        self._stops: dict[Model, asyncio.Task[None]] = {}
+        self._checks: dict[Model, tuple[float, asyncio.Task[None]]] = {}
+        self._failed: dict[Model, tuple[float, str, str]] = {}  # when, which version, and why
+        self._read_ahead: tuple[Model, float] | None = None
+
+    def is_starting(self, model: Model) -> bool:
+        return model in self._starts
+
+    def is_stopping(self, model: Model) -> bool:
+        return model in self._stops
+
+    def is_checked(self, model: Model) -> bool:
+        """Nothing makes way for a model before its files and cards have been looked at. This begins to."""
+        then, check = self._checks.get(model, (0, None))
+        if not check or (check.done() and time.monotonic() - then > _CHECKED_SECONDS):
+            self._checks[model] = (time.monotonic(), spawn(self._check(model)))
+            return bool(check) and time.monotonic() - then < 10 * _CHECKED_SECONDS
+        return check.done() or time.monotonic() - then > _CHECKED_SECONDS or model.stuck
+
+    async def _check(self, model: Model) -> None:
+        await self._sync.refresh(model.name)
+        asyncio.get_running_loop().call_soon(self._state.notify)  # once this task is done
+
+    def trouble(self, model: Model) -> str | None:
+        launch, compiled = model.launch, model.compiled
+        if not launch or model.stuck or not (compiled and (compiled.launch or model.kept or compiled.missing)):
+            return summary(model.problems) or model.problem() or "its file is still being read"
+        if compiled.card_fault:
+            return compiled.card_fault
+        if not launch.serving.on_demand:
+            return f"it has on-demand = false; `llamad start {model.name}` starts it"
+        then, version, cause = self._failed.get(model, (0, "", ""))
+        is_recent = (
+            version == launch.version and time.monotonic() - then < FAILED_SECONDS and not model.last_used > then
+        )
+        return cause if is_recent else None
+
+    def start(self, model: Model, *, pinned: bool) -> None:
+        self._state.set_kind(model, on_demand=not pinned)
+        model.own_start = True
+        self._starts[model] = spawn(self._start(model))
+
+    async def _start(self, model: Model) -> None:
+        try:
+            cause = None if await self._runner.start_again(model.name) else await model.cause()
+        except RunnerError as error:
+            cause = str(error)
+        finally:
+            del self._starts[model]
+            model.own_start = False
+        if cause and model.launch and not model.unit.queued:  # else it was cancelled, or systemd tries again
+            self._failed[model] = (time.monotonic(), model.launch.version, cause)
+        self._state.notify()
+
+    def stop(self, model: Model) -> None:
+        self._stops[model] = spawn(self._stop(model))
+
+    async def _stop(self, model: Model) -> None:
+        """With no port and no lease it has no request, so the next model need not wait for the unit's drain hook."""
+        run, pid = model.current, model.unit.pid
+        try:
+            if run and pid and not run.launch.endpoint.port:
+                server = Server(run.launch.endpoint, run.launch.api_key, timeout=0.5)
+                with contextlib.suppress(NoAnswer):
+                    await in_thread(lambda: server.asleep() or server.metrics())
+                self._state.count(model, run.invocation, server.counters)
+                if model.current is not run or not model.on_demand:  # it has been pinned meanwhile
+                    return
+                run.stopped_on_purpose = True
+                spawn(in_thread(life.drain_and_end, server, pid, 0))
+            await self._runner.stop_if_running(model.name)
+        except RunnerError:
+            await asyncio.sleep(0.5)
+        finally:
+            del self._stops[model]
+            self._state.notify()
+
+    def read_ahead(self, model: Model) -> None:
+        """From a cold disk, while the model in its way finishes. Not where that would push out what is in use."""
+        request, last = model.request, self._read_ahead
+        if last and last[0] is model and time.monotonic() - last[1] < FAILED_SECONDS:
+            return
+        total, used, _ = host.memory()
+        if model.launch and request and request.demand and request.demand.shape.weights < (total - used) // 2:
+            self._read_ahead = (model, time.monotonic())
+            paths = [path for path in model.launch.stamps if path.endswith(".gguf")]
+            spawn(in_thread(_read_into_cache, paths, lambda: not model.alive))
+
+
+def _read_into_cache(paths: list[str], is_wanted: Callable[[], bool]) -> None:
+    """posix_fadvise would read only the first few megabytes."""
+    for path in paths:
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file,
+            open(os.devnull, "wb") as sink,
+        ):
+            while (
+                stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+                and is_wanted()
+                and os.sendfile(sink.fileno(), file.fileno(), None, 64 << 20)
+            ):
+                pass

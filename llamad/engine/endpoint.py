@@ -1,0 +1,45 @@
+"""Where a llama-server listens, and a connection to it."""
+
+import socket
+from typing import NamedTuple
+
+
+class Endpoint(NamedTuple):
+    host: str  # an address, or the path of a Unix socket
+    port: int | None
+    prefix: str = ""
+    tls: bool = False
+    sleeps: bool = False  # --sleep-idle-seconds is on, and /slots would wake it
+
+    @property
+    def address(self) -> str:
+        """Where this machine reaches the server."""
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+
+    @property
+    def url(self) -> str:
+        """The base URL for OpenAI clients."""
+        if self.port is None:
+            return f"unix:{self.host}"
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return f"{'https' if self.tls else 'http'}://{host}:{self.port}{self.prefix}/v1"
+
+
+def connect(endpoint: Endpoint, timeout: float | None = None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+    sock = socket.socket(socket.AF_UNIX if endpoint.port is None else family)
+    try:
+        if timeout:
+            sock.settimeout(timeout)
+        sock.connect(endpoint.host if endpoint.port is None else (endpoint.address, endpoint.port))
+        if not endpoint.tls:
+            return sock
+        import ssl  # megabytes that the gateway seldom needs
+
+        # The certificate names the machine, not the local address that we call.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context.wrap_socket(sock)
+    except OSError:
+        sock.close()
+        raise

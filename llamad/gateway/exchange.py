@@ -1,0 +1,102 @@
+"""A request for a model, from its wait for a lease to its line in the request log."""
+
+import re
+import time
+
+from llamad.control.leases import Route
+from llamad.control.types import RequestRecord
+from llamad.engine.endpoint import Endpoint
+from llamad.gateway import relay, routing
+from llamad.gateway.book import Book
+from llamad.gateway.refusal import Refusal
+from llamad.gateway.relay import NotThere, Reply
+from llamad.gateway.wire import Request
+
+CLIENT_LEFT = 499  # nginx's code
+# Clients and proxies give up on a silent stream after 30 s or more.
+KEEP_ALIVE_SECONDS = 10
+_RETRY_SECONDS = 30
+_MAX_SENDS = 3
+_FIGURES = re.compile(
+    rb'"(prompt_n|cache_n|predicted_n|predicted_per_second|prompt_tokens|(?:in|out)put_tokens)": ?([\d.]{1,20})'
+)
+
+
+class Exchange:
+    def __init__(self, book: Book, request: Request, route: Route, reply: Reply) -> None:
+        self._book, self._request, self._route, self._reply = book, request, route, reply
+        self._began = self._spoke_at = self._sent_at = time.monotonic()
+        self._streams: bool | None = None
+
+    def run(self, target: bytes, key: bytes | None) -> None:
+        status = CLIENT_LEFT
+        try:
+            self._forward(target, key)
+            status = self._reply.status if self._reply.complete else 502
+        except Refusal as refusal:
+            status = refusal.status
+            if not self._reply.early:
+                raise
+            self._reply.fail_stream(status, refusal.body())
+        finally:
+            self._book.record(self._record(status))
+
+    def _forward(self, target: bytes, key: bytes | None) -> None:
+        """A server that has just crashed is back, or its lease is gone, within moments."""
+        model, body = self._route["model"], routing.rewritten(self._request, self._route)
+        failing_for, sends = 0.0, 0
+        while True:
+            try:
+                lease = self._book.acquire(model, self._while_waiting)
+            finally:
+                self._sent_at = time.monotonic()
+            try:
+                endpoint = Endpoint(*lease["endpoint"])
+                head = relay.request_head(self._request, endpoint.prefix.encode() + target, len(body), key)
+                return relay.forward(endpoint, head, body, self._reply)
+            except NotThere as reason:
+                sends += isinstance(reason, relay.Closed)
+                if failing_for > _RETRY_SECONDS or sends >= _MAX_SENDS:
+                    raise Refusal(502, f"{model} does not answer ({reason}); see `llamad status`") from None
+            finally:
+                self._book.release(model)
+            time.sleep(0.05)
+            failing_for += 0.05
+            self._while_waiting()
+
+    def _while_waiting(self) -> None:
+        self._reply.wire.check_client()
+        if time.monotonic() - self._spoke_at > KEEP_ALIVE_SECONDS:
+            self._spoke_at, model = time.monotonic(), self._route["model"]
+            self._streams = routing.wants_stream(self._request) if self._streams is None else self._streams
+            if self._streams:
+                self._reply.keep_alive(f"{model} is {self._book.states.get(model, 'waiting for room')}")
+
+    def _record(self, status: int) -> RequestRecord:
+        reply = self._reply
+        # The figures are at the end of a reply. In the model's own text, a quote has a backslash before it.
+        found = {name: _number(value) for name, value in _FIGURES.findall(b"".join(reply.tail)[-1500:])}
+        prompt = found.get(b"prompt_n", found.get(b"prompt_tokens", found.get(b"input_tokens")))
+        tokens = found.get(b"predicted_n", found.get(b"output_tokens"))
+        first, rate = reply.first_byte_at, found.get(b"predicted_per_second")
+        if rate is None and tokens and first and len(reply.tail) > 2:
+            rate = tokens / max(time.monotonic() - first, 1e-6)
+        return RequestRecord(
+            time=round(time.time(), 3),
+            model=self._route["model"],
+            asked=self._route["name"],
+            status=status,
+            wait_seconds=round(self._sent_at - self._began, 3),
+            first_token_seconds=None if first is None else round(first - self._began, 3),
+            prompt_tokens=None if prompt is None else int(prompt),
+            cached_tokens=None if found.get(b"cache_n") is None else int(found[b"cache_n"] or 0),
+            tokens=None if tokens is None else int(tokens),
+            tokens_per_second=None if rate is None else round(rate, 1),
+        )
+
+
+def _number(text: bytes) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None

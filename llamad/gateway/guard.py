@@ -1,0 +1,129 @@
+"""Who may ask, from which web page, and for which routes."""
+
+import base64
+import contextlib
+import functools
+import hmac
+import ipaddress
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from llamad.control.leases import Table, key_digest
+from llamad.gateway.refusal import Refusal
+from llamad.gateway.wire import Request
+
+# Programs, not web pages: no site can take one of these origins.
+_APP_ORIGIN = re.compile(r"(app|tauri|vscode-webview|vscode-file)://")
+_ORIGIN_HOST = re.compile(r"https?://([^/]+)")
+_CHANGES = re.compile(r"(?i)/+(v1/+)?(slots|props|lora-adapters|models)(/|$)")
+_REACHES_OUT = re.compile(r"(?i)/+(v1/+)?(tools|cors-proxy|mcp)\b")
+_ASK_FOR_KEY = b'WWW-Authenticate: Basic realm="llamad", charset="UTF-8"\r\n'
+
+
+class Pass(NamedTuple):
+    key: bytes | None
+    digest: str
+    cors: bytes  # headers for the reply
+
+
+def holds(digest: str, allowed: Iterable[str]) -> bool:
+    return bool(sum(hmac.compare_digest(digest, other) for other in allowed))
+
+
+def _key(request: Request) -> tuple[bytes | None, bool]:
+    """And whether a browser sends it by itself, which proves nothing about the page that asked."""
+    scheme, _, value = request.headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        return value.strip(), False
+    if b"x-api-key" not in request.headers and scheme.lower() == b"basic":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(value).partition(b":")[2], True
+    return request.headers.get(b"x-api-key"), False
+
+
+@functools.lru_cache(maxsize=256)
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _name(host: str) -> str:
+    return re.sub(r":\d*$", "", host).strip("[]").rstrip(".").lower()
+
+
+def _is_loopback(name: str) -> bool:
+    return (
+        name == "localhost" or name.endswith(".localhost") or bool((address := _address(name)) and address.is_loopback)
+    )
+
+
+def _is_ours(host: str, table: Table) -> bool:
+    """A foreign page can point a name of its own at this machine, and is then no foreign origin to the browser."""
+    name, own = _name(host), os.uname().nodename.lower()
+    if not name or _address(name) or _is_loopback(name) or name in (own, f"{own}.local", "host.docker.internal"):
+        return True
+    return any(name == _name(origin.partition("://")[2]) for origin in table["allow_origins"])
+
+
+def _is_welcome(origin: str, host: str, table: Table) -> bool:
+    page = _ORIGIN_HOST.fullmatch(origin)
+    if page and (page[1] == host or _is_loopback(_name(page[1]))):
+        return True
+    return bool(_APP_ORIGIN.match(origin)) or not {origin.lower(), "*"}.isdisjoint(table["allow_origins"])
+
+
+def admit(request: Request, address: str, table: Table, model_keys: list[str]) -> Pass:
+    """Before the body is read. A model's own key gets this far, and `admit_to` then checks that it is that model's."""
+    headers, (key, is_ambient) = request.headers, _key(request)
+    digest = key_digest(key) if key and (table["keys"] or model_keys) else ""
+    is_valid = bool(digest) and holds(digest, [*table["keys"], *model_keys])
+    origin, host = headers.get(b"origin", b"").decode("latin-1"), headers.get(b"host", b"").decode("latin-1")
+    # A browser asks leave before it sends a key, and that question never has one.
+    is_preflight = request.method == b"OPTIONS" and bool(table["keys"] or model_keys)
+    if not ((is_valid and not is_ambient) or is_preflight):
+        if not (is_valid or _is_ours(host, table)):
+            raise Refusal(
+                403, f"{host[:100]} is not a name of this machine; send an API key, or add it to allow-origins"
+            )
+        is_embedded = headers.get(b"sec-fetch-site") == b"cross-site" and headers.get(b"sec-fetch-dest") != b"document"
+        if not _is_welcome(origin, host, table) if origin else is_embedded:
+            raise Refusal(403, f"the web page {origin[:100]} may not call; send an API key, or add it to allow-origins")
+    cors = b"Access-Control-Allow-Origin: %s\r\nVary: Origin\r\n" % headers[b"origin"] if origin else b""
+    found = Pass(key, digest, cors)
+    if not (is_valid or request.method == b"OPTIONS" or request.path == "/health"):
+        _need_gateway_key(request, found, address, table)
+    return found
+
+
+def _need_gateway_key(request: Request, found: Pass, address: str, table: Table) -> None:
+    if not (
+        table["allow_anonymous"] or holds(found.digest, table["keys"]) or (not table["keys"] and _is_loopback(address))
+    ):
+        raise _wrong_key(request, found, "the gateway")
+
+
+def admit_to(request: Request, found: Pass, address: str, table: Table, model: str, keys: list[str]) -> None:
+    """With no keys of its own, or for the gateway's own routes, the gateway's rule holds."""
+    if not keys:
+        _need_gateway_key(request, found, address, table)
+    elif not holds(found.digest, keys):
+        raise _wrong_key(request, found, f"the model {model}, which has keys of its own")
+
+
+def _wrong_key(request: Request, found: Pass, what: str) -> Refusal:
+    message = f"this API key is not valid for {what}" if found.key else f"send an API key for {what}"
+    # So that a browser asks for it, as the password.
+    return Refusal(401, message, "invalid_api_key", _ASK_FOR_KEY * request.path.startswith("/upstream/"))
+
+
+def check_route(method: bytes, path: str, table: Table) -> None:
+    if ".." in path.split("/") or not path.startswith("/") or not path.isprintable():
+        raise Refusal(400, "the path must start with / and hold neither .. nor control characters")
+    changes = _REACHES_OUT.match(path) or (method not in (b"GET", b"HEAD") and _CHANGES.match(path))
+    if changes and not table["allow_changes"]:
+        raise Refusal(403, "this route changes the server; allow-changes = true under [gateway] opens it")

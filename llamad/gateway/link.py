@@ -1,0 +1,43 @@
+"""The two connections to the daemon: its orders come on one, and reports go on the other."""
+
+import contextlib
+import threading
+import time
+import uuid
+
+from llamad.control.client import CallError, Client, Unreachable
+from llamad.control.leases import LEASES
+from llamad.gateway.book import Book
+
+# A request that needs nothing of the daemon is reported with the others of this span.
+_REPORT_SECONDS = 0.2
+
+
+def keep_linked(path: str, book: Book) -> None:
+    """For ever, on a thread."""
+    while True:
+        session, ended = uuid.uuid4().hex, threading.Event()
+        reporter = threading.Thread(target=_report, args=(path, book, session, ended), daemon=True)
+        with contextlib.suppress(Unreachable, CallError), Client(path, LEASES) as client:
+            for orders in client.stream("Follow", session=session, held=book.lose_daemon()):
+                book.obey(orders)
+                if not reporter.ident:
+                    reporter.start()
+        ended.set()
+        book.urgent.set()
+        book.changed.set()
+        if reporter.ident:
+            reporter.join()
+        book.lose_daemon()
+        time.sleep(0.05)
+
+
+def _report(path: str, book: Book, session: str, ended: threading.Event) -> None:
+    while not ended.is_set():
+        with contextlib.suppress(Unreachable, CallError), Client(path, LEASES) as client:
+            while not ended.is_set():
+                client.call("Report", session=session, **book.report())
+                if not ended.is_set():
+                    book.changed.wait()
+                    book.urgent.wait(_REPORT_SECONDS)
+        ended.wait(0.05)

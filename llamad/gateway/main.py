@@ -1,0 +1,130 @@
+"""Accepts connections, each on a thread of its own, and hands its sockets on at an upgrade.
+
+Threads, because a blocking recv and send are the least that Python can spend on a token.
+
+SIGTERM: finish the requests that are running, and exit. SIGHUP: start a successor first. SIGUSR1: have systemd
+forget this process first, so that the socket unit can be restarted while streams go on.
+"""
+
+import argparse
+import contextlib
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+
+import sdnotify
+
+from llamad.control import address
+from llamad.gateway.book import Book
+from llamad.gateway.link import keep_linked
+from llamad.gateway.refusal import ClientLeft, Refusal
+from llamad.gateway.serve import Gateway
+from llamad.gateway.wire import Wire
+
+MAX_CONNECTIONS = 1024
+MAX_CONNECTIONS_FROM_ONE = 512  # beyond loopback
+_FIRST_PASSED = 3
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="llamad's gateway. systemd or `llamad run` starts it.")
+    parser.add_argument("--runtime", default=address.SYSTEM_RUNTIME)
+    parser.add_argument("--sockets", type=int, nargs="*", help="descriptors (default: those from systemd)")
+    parser.add_argument("--ready", type=int, help="a pipe from the gateway that this one replaces")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = _arguments()
+    passed = range(_FIRST_PASSED, _FIRST_PASSED + int(os.environ.pop("LISTEN_FDS", 0)))
+    listeners = [
+        socket.socket(fileno=number) for number in (passed if arguments.sockets is None else arguments.sockets)
+    ]
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * MAX_CONNECTIONS), hard))
+    signals, signalled = socket.socketpair()
+    signalled.setblocking(False)
+    signal.set_wakeup_fd(signalled.fileno())
+    for kind in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+        signal.signal(kind, lambda *_: None)
+    book = Book()
+    gateway = Gateway(book, os.path.join(arguments.runtime, address.SOCKET))
+    if listeners:
+        lease_socket = os.path.join(arguments.runtime, address.LEASE_SOCKET)
+        threading.Thread(target=keep_linked, args=(lease_socket, book), daemon=True).start()
+    sdnotify.SystemdNotifier().notify(f"MAINPID={os.getpid()}\nREADY=1")
+    if arguments.ready:
+        os.write(arguments.ready, b"1")
+    if not listeners:  # a stand-in, whose end is the end of the service
+        time.sleep(0.05)
+        return
+    door = _Door(gateway)
+    while (number := door.accept_until_signal(listeners, signals)) != signal.SIGTERM:
+        if _hand_over(arguments.runtime, listeners if number == signal.SIGHUP else []):
+            break
+    else:
+        gateway.stopping.set()
+    gateway.retiring.set()
+    for listener in listeners:
+        listener.close()
+    door.wait_until_empty()
+
+
+def _hand_over(runtime: str, listeners: list[socket.socket]) -> bool:
+    """Through setsid, so that the successor is systemd's own child. If it does not come up, this one goes on."""
+    import subprocess
+
+    numbers, (ours, theirs) = [listener.fileno() for listener in listeners], os.pipe()
+    program = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    options = ["--runtime", runtime, "--ready", str(theirs), "--sockets", *map(str, numbers)]
+    with open(ours, "rb", buffering=0) as ready:
+        with contextlib.suppress(OSError), open(theirs, "wb"):
+            subprocess.run(["setsid", "--fork", *program, *options], pass_fds=[theirs, *numbers], check=False)
+        return bool(select.select([ready], [], [], 10)[0] and ready.read(1))
+
+
+class _Door:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._peers: list[str] = []
+        self._changed = threading.Condition()
+
+    def accept_until_signal(self, listeners: list[socket.socket], signals: socket.socket) -> int:
+        for listener in listeners:
+            listener.setblocking(False)  # a successor may take the connection first
+        while signals not in (ready := select.select([signals, *listeners], [], [])[0]):
+            for listener in ready:
+                with contextlib.suppress(OSError):
+                    sock, (peer, *_) = listener.accept()
+                    self._let_in(Wire(sock, peer))
+        return signals.recv(1)[0]
+
+    def _let_in(self, wire: Wire) -> None:
+        with self._changed:
+            is_local = wire.address in ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+            is_greedy = not is_local and self._peers.count(wire.address) >= MAX_CONNECTIONS_FROM_ONE
+            if len(self._peers) < MAX_CONNECTIONS and not is_greedy:
+                with contextlib.suppress(RuntimeError):  # no more threads
+                    threading.Thread(target=self._serve, args=(wire,), daemon=True).start()
+                    return self._peers.append(wire.address)
+        with wire.sock, contextlib.suppress(ClientLeft):
+            return wire.reply(429, Refusal(429, "there are too many connections").body(), b"Connection: close\r\n")
+        return None
+
+    def _serve(self, wire: Wire) -> None:
+        try:
+            self._gateway.serve(wire)
+        finally:
+            with self._changed:
+                self._peers.remove(wire.address)
+                self._changed.notify_all()
+
+    def wait_until_empty(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._peers)
+        time.sleep(0.3)  # for the last report

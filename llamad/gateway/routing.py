@@ -1,0 +1,115 @@
+"""Which model a request names, and what a variant changes in it."""
+
+import difflib
+import json
+import re
+from typing import Any
+
+from llamad.control.leases import Route
+from llamad.gateway.refusal import Refusal
+from llamad.gateway.wire import Bytes, Request
+
+_KEY = b'"model"'
+_PLAIN_VALUE = re.compile(rb'\s*:\s*"([^"\\]{1,300})"')
+_MAX_NAME = 300
+
+
+def _is_multipart(request: Request) -> bool:
+    return request.headers.get(b"content-type", b"")[:10].lower() == b"multipart/"
+
+
+def _parsed(body: Bytes) -> dict[str, Any]:
+    try:
+        found = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"the body is not JSON: {str(error)[:100]}") from None
+    return found if isinstance(found, dict) else {}
+
+
+def model_named(request: Request) -> str | None:
+    """In the body, or else in the query."""
+    body, name = request.body, None
+    if body and _is_multipart(request):
+        name = _form_field(request)
+    elif body and (at := body.find(_KEY)) >= 0:
+        # Parsing a long conversation would take longer than all the rest. In a JSON string every quote is escaped,
+        # so text that stands once, as a key with a plain value, can only be the key.
+        is_alone = body.find(_KEY, at + 1) < 0 and body[at - 1 : at] != b"\\"
+        plain = _PLAIN_VALUE.match(body, at + len(_KEY)) if is_alone else None
+        name = plain[1].decode(errors="replace") if plain else _parsed(body).get("model")
+    return name if name and isinstance(name, str) else request.query("model")
+
+
+def _form_field(request: Request) -> str | None:
+    from python_multipart import MultipartParser
+    from python_multipart.multipart import parse_options_header
+
+    header, value, found = bytearray(), bytearray(), []
+
+    def is_model() -> bool:
+        return bool(re.search(rb'; *name=("model"|model\b)', header))
+
+    def on_data(data: bytes, start: int, end: int) -> None:
+        if is_model():
+            value.extend(data[start : min(end, start + _MAX_NAME)])
+
+    def on_end() -> None:
+        found.extend([value.decode(errors="replace")] * is_model())
+        header.clear()
+        value.clear()
+
+    callbacks: Any = {"on_header_value": lambda data, start, end: header.extend(data[start:end])}
+    try:
+        boundary = parse_options_header(request.headers[b"content-type"])[1][b"boundary"]
+        MultipartParser(boundary, callbacks | {"on_part_data": on_data, "on_part_end": on_end}).write(
+            bytes(request.body)
+        )
+    except (KeyError, ValueError) as error:
+        raise Refusal(400, f"the multipart body cannot be read: {str(error)[:100]}") from None
+    return found[0] if found else None
+
+
+def find(name: str | None, routes: dict[str, Route]) -> Route:
+    """With only one model, a request need not name it."""
+    if name in routes:
+        return routes[name]
+    models = {route["model"] for route in routes.values()}
+    if name is None and len(models) == 1:
+        return routes[models.pop()]
+    listed = [route["name"] for route in routes.values() if route["listed"]]
+    known = f"the models are {', '.join(listed[:100])}" if listed else "there are no models yet"
+    if name is None:
+        raise Refusal(400, f'name a model, as "model" in the body or the query; {known}', "missing_model")
+    close = difflib.get_close_matches(name[:_MAX_NAME], listed, n=1, cutoff=0.75)
+    guess = f"did you mean {close[0]}? " if close else ""
+    raise Refusal(404, f"there is no model {name[:_MAX_NAME]}; {guess}{known}", "model_not_found")
+
+
+def rewritten(request: Request, route: Route) -> Bytes:
+    """Fields are dropped first, so one that is both dropped and given a default is forced."""
+    if not ((route["defaults"] or route["drop"]) and request.body) or _is_multipart(request):
+        return request.body
+    if not (fields := _parsed(request.body)):
+        return request.body
+    kept = {key: value for key, value in fields.items() if key not in route["drop"]}
+    try:
+        return json.dumps(_over(route["defaults"], kept), ensure_ascii=False).encode(errors="backslashreplace")
+    except RecursionError:
+        raise Refusal(400, "the body is nested too deeply") from None
+
+
+def _over(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(given)
+    for key, default in defaults.items():
+        if isinstance(default, dict) and isinstance(given.get(key), dict):
+            merged[key] = _over(default, given[key])
+        elif given.get(key) is None:
+            merged[key] = default
+    return merged
+
+
+def wants_stream(request: Request) -> bool:
+    try:
+        return not _is_multipart(request) and _parsed(request.body).get("stream") is True
+    except Refusal:
+        return False
