@@ -6,7 +6,7 @@ export PYTHONPATH := $(CURDIR):$(CURDIR)/tui
 
 DEB_TOOLS := debhelper dpkg-dev fakeroot
 REPO_TOOLS := apt-utils gnupg
-HOST_TOOLS := mmdebstrap systemd-container debian-archive-keyring lintian gcc libc6-dev git openssl
+HOST_TOOLS := iproute2 mmdebstrap systemd-container debian-archive-keyring lintian gcc libc6-dev git openssl
 
 .PHONY: demo test lint bench deb apt-repo reference lock clean
 
@@ -24,7 +24,7 @@ lint: $(READY)
 
 bench: $(READY)
 	@tools/need $(DEB_TOOLS) $(REPO_TOOLS) $(HOST_TOOLS)
-	$(BIN)/python -m tests.bench
+	$(BIN)/python -m tests.bench $(PARTS)
 
 # Built in a copy, because dpkg-buildpackage writes to the parent folder.
 deb: $(READY) build/wheels/.ready

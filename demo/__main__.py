@@ -84,7 +84,8 @@ def main() -> int:
     threads = min(max(len(os.sched_getaffinity(0)) // 2, 1), 4)
     server = {"ctx-size": 4096, "parallel": 2, "threads": threads}
     settings = {"model": str(model), "binary": str(binary), "drain-timeout": 0, "server": server}
-    with tempfile.TemporaryDirectory(prefix="llamad-demo-") as name:
+    # TMPDIR may be too long for the path of a socket.
+    with tempfile.TemporaryDirectory(prefix="llamad-demo-", dir="/tmp") as name:
         file = Path(name, "etc/smol.toml")
         file.parent.mkdir()
         file.write_text(tomli_w.dumps(settings))

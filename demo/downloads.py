@@ -12,21 +12,24 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def conda_server(build: int) -> Path:
     """conda-forge's CPU build with this number."""
+    return conda_package(f"llama.cpp =={build} cpu*", f"b{build}") / "bin/llama-server"
+
+
+def conda_package(spec: str, folder: str) -> Path:
     import rattler
 
-    prefix = CACHE / f"b{build}"
+    prefix = CACHE / folder
     done = prefix / ".complete"
 
     async def install() -> None:
-        specs = [f"llama.cpp =={build} cpu*"]
-        records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+        records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
         await rattler.install(records, prefix, cache_dir=CACHE / "conda")
 
     if not done.exists():
-        print(f"Getting llama.cpp b{build} from conda-forge", flush=True)
+        print(f"Getting {spec} from conda-forge", flush=True)
         asyncio.run(install())
         done.touch()
-    return prefix / "bin/llama-server"
+    return prefix
 
 
 def small_model() -> Path:

@@ -58,8 +58,8 @@ def _notes(launch: Launch, request: Request) -> list[str]:
     alone = ledger.decide(request, [], pools)
     if launch.why_cpu:
         notes.append(f"warning: it would run on the CPU, because {launch.why_cpu}")
-    elif refusal := ledger.refusal(request, alone, pools):
-        notes.append(f"warning: {refusal}")
+    elif warning := ledger.refusal(request, alone, pools) or ledger.paging(request, alone, pools):
+        notes.append(f"warning: {warning}")
     elif alone.spill:
         notes.append(f"warning: {alone.spill} would be on the CPU; see `llamad fit {launch.name}`")
     return notes

@@ -35,6 +35,7 @@ class Report(TypedDict):
     sure: bool
     context_size: int  # for one request
     largest_context_size: int | None
+    trained_context_size: int
     slots: int
     weights_bytes: int
     kv_bytes: int
@@ -64,6 +65,8 @@ def report(request: Request, enabled: list[Request], pools: Pools) -> Report:
     uses = trial.uses
     sums = {part: sum(getattr(use, part) for use in uses.values()) for part in _PARTS}
     start = f"A start puts {placement.spill} on the CPU." if placement.spill else None
+    if not start and ledger.paging(request, placement, pools):
+        start = "A start reads its weights from disk as it works."
     return Report(
         model=request.name,
         architecture=demand.shape.architecture,
@@ -71,6 +74,7 @@ def report(request: Request, enabled: list[Request], pools: Pools) -> Report:
         sure=request.sure,
         context_size=(demand.context or 0) // demand.streams,
         largest_context_size=advice.largest_context(request, demand, room),
+        trained_context_size=demand.shape.trained,
         slots=demand.slots,
         weights_bytes=sums["weights"],
         kv_bytes=sums["kv"],
@@ -102,6 +106,7 @@ def _bar(device: DeviceReport) -> str:
     taken = device["total_bytes"] - device["free_bytes"]
     scale = _BAR_WIDTH / max(device["total_bytes"], taken + device["needed_bytes"], 1)
     cells, end = "#" * round(taken * scale), taken
+    cells += "W" * bool(device["sizes"]["weights"])  # so that a small model is not just its last letter
     for part, amount in device["sizes"].items():
         end += amount
         cells = cells.ljust(round(end * scale), _PARTS.get(part, ("G", ""))[0])
@@ -124,10 +129,15 @@ def describe(found: Report) -> str:
     is_close = all(device["needed_bytes"] <= device["free_bytes"] for device in found["devices"])
     verdict = f"It does not fit{' with a safe margin' * is_close}. {found['start'] or ''}"
     lines += ["", "It fits." if found["fits"] else verdict]
-    if found["largest_context_size"]:
+    if found["largest_context_size"] == found["trained_context_size"]:
+        lines.append(f"The {found['trained_context_size']:,} tokens that it was trained for fit.")
+    elif found["largest_context_size"]:
         lines.append(f"The largest context that fits is {found['largest_context_size']:,} tokens for a request.")
     if found["fixes"]:
-        lines += ["Any one of these makes it fit, the cheapest first:", *(f"  - {fix}" for fix in found["fixes"])]
+        lines += [
+            "To make it fit" + ", any one of these, the cheapest first" * (len(found["fixes"]) > 1) + ":",
+            *(f"  - {fix}" for fix in found["fixes"]),
+        ]
     elif not found["fits"]:
         lines.append("No one setting makes it fit; free some memory, or use a smaller model.")
     if not found["sure"]:

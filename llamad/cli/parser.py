@@ -11,6 +11,8 @@ def _model_name(text: str) -> str:
 
 
 def _count(text: str) -> int:
+    if text == "all":
+        return 999
     if not (text.isascii() and text.isdecimal() and len(text) <= 9):
         raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a whole number of up to nine digits")
     return int(text)
@@ -47,7 +49,9 @@ def build_parser() -> argparse.ArgumentParser:
         (("-ncmoe", "--n-cpu-moe"), "layers whose experts stay on the CPU"),
     ]:
         fit.add_argument(*flags, metavar="N", type=_count, help=meaning)
-    fit.add_argument("--cache-type", choices=["f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"], help="of K and V")
+    fit.add_argument(
+        "-ctk", "-ctv", "--cache-type", choices=["f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"], help="of K and V"
+    )
     for command in (check, show, edit, fit):
         command.add_argument("--config-dir", metavar="DIR", help="the folder of TOML files (default: the daemon's)")
     status = verb("status", "show the state, speed and address of each model", models="*")

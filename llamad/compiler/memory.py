@@ -41,6 +41,7 @@ def request_for(
         tuple(learned.overheads.get(card.id, _OVERHEADS.get(backend, _OTHER_OVERHEAD)) for card, backend, _ in offers),
         may_choose,
         may_spill=fit is not False,
+        may_page="mmap" in options or "load-mode" in options,
         sure=bool(demand and demand.sure and trusted and not left_to_server and not learned.too_low),
         basis=digest(demand, [card.id for card in cards], may_choose, fit, left_to_server),
         files=learned.files,

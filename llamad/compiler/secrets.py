@@ -1,15 +1,19 @@
 """Keys and tokens. They are taken out of the options here, so that they reach no argv, INI or unit text."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llamad.compiler.access import Missing
 from llamad.compiler.files import Files
 from llamad.config.model import ModelConfig
 from llamad.config.source import SECRET_NAME, Entry, read_text
 from llamad.engine.wishes import Wishes
 from llamad.plan.launch import API_KEYS, TLS_KEY
 from llamad.problems import Invalid, Problem
+
+URL_PASSWORD = re.compile(r"://[^/@\s:]*:[^/@\s]+@")
 
 
 @dataclass
@@ -18,13 +22,17 @@ class Secrets:
     env: dict[str, str] = field(default_factory=dict)
 
 
+def _is_secret(entry: Entry) -> bool:
+    return bool(SECRET_NAME.search(entry.key) or URL_PASSWORD.search(entry.value))
+
+
 def plain_env(config: ModelConfig) -> dict[str, str]:
-    return {name: entry.value for name, entry in config.env.items() if not SECRET_NAME.search(name)}
+    return {name: entry.value for name, entry in config.env.items() if not _is_secret(entry)}
 
 
 def take_secrets(config: ModelConfig, wishes: Wishes, files: Files, problems: list[Problem]) -> Secrets:
     secrets = Secrets()
-    inline = {name: entry for name, entry in config.env.items() if SECRET_NAME.search(name)}
+    inline = {name: entry for name, entry in config.env.items() if _is_secret(entry)}
     for key, variable in (("api-key", "LLAMA_API_KEY"), ("hf-token", "HF_TOKEN")):
         if key in wishes:
             inline[variable] = wishes.pop(key).entry
@@ -69,7 +77,10 @@ def _read(entry: Entry, files: Files, problems: list[Problem]) -> str | None:
         path = Path(files.locate(files.absolute(str(entry.value), entry))[0].real)
         text = read_text(path)
     except Invalid as fault:
-        problems.append(entry.blame(fault))
+        # Every user can read a problem, and this may be the key itself.
+        is_bare = isinstance(fault, Missing) and not re.search("[/.]", str(entry.value))
+        unnamed = Invalid(f"`{entry.key}` names no file", "put the key in a file, and give that file's path")
+        problems.append(entry.blame(unnamed if is_bare else fault))
         return None
     _warn_if_public(path, entry, problems)
     return text

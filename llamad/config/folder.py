@@ -22,7 +22,7 @@ def name_problem(path: Path) -> Problem | None:
         return None
     stem = re.sub(r"(?i)\.toml(\.txt)?$", "", path.name)
     better = re.sub(r"[^A-Za-z0-9_.-]+", "-", stem).strip("-_.")[:64] or "model"
-    message = "this file name cannot be an instance: that is up to 64 letters, digits, `.`, `_` and `-`, then .toml"
+    message = "a model's file name is up to 64 letters, digits, `.`, `_` and `-`, then .toml"
     return Problem(path, message, f"rename it to {better}.toml")
 
 

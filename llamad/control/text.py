@@ -36,7 +36,11 @@ def count(value: int | None) -> str:
 
 
 def gpu_index(gpu: GpuStatus) -> str:
-    return ("igpu" if gpu["address"] else "other") if gpu["index"] is None else str(gpu["index"])
+    return (
+        ("igpu" if gpu["address"] else "soft" if gpu["shared"] else "ext")
+        if gpu["index"] is None
+        else str(gpu["index"])
+    )
 
 
 def sensors(gpu: GpuStatus) -> tuple[str, str, str]:
@@ -58,7 +62,7 @@ def held(holder: Holder) -> int | None:
 
 def cards(model: ModelStatus, status: Status) -> str:
     indexes = {gpu["uuid"]: gpu_index(gpu) for gpu in status["gpus"]}
-    return ",".join(indexes.get(card, "other") for card in model["gpus"]) or ("cpu" if model["url"] else UNKNOWN)
+    return ",".join(indexes.get(card, "?") for card in model["gpus"]) or ("cpu" if model["url"] else UNKNOWN)
 
 
 def layers(model: ModelStatus) -> str:

@@ -175,7 +175,12 @@ class Ledger:
     async def measure(self, model: Model, run: Run) -> None:
         """Of a model that has just loaded."""
         placement, request, pid = run.launch.placement, self._request(model, run), model.unit.pid
-        if not (placement and placement.cards and request):
+        if not (placement and request):
+            return
+        run.warning = run.warning or ledger.paging(
+            request, placement, ledger.without(await self.pools([]), [model.name])
+        )
+        if not placement.cards:
             return
         cards = [card for card in request.cards if card.id in placement.cards]
         # With a mask of the user's own, it may be on other cards than llamad took it to be.

@@ -38,6 +38,7 @@ class Sessions:
         self._sessions: dict[str, _Session] = {}
         self._ids = itertools.count(1)
         self._served: dict[str, Run] = {}  # the run of each model that has had a lease
+        self._made: tuple[object, Table] | None = None
         self.changed = asyncio.Event()
         self.recent: deque[RequestRecord] = deque(maxlen=_RECENT_REQUESTS)
 
@@ -57,12 +58,12 @@ class Sessions:
             while True:
                 await own.wake.wait()  # the scheduler has been over it
                 own.wake.clear()
-                before, table = table, self._table()
                 leases = {name: lease.copy() for name, lease in own.leases.items()}
                 orders = Orders(table=None, leases=leases, refusals=dict(own.refusals), states=self._states())
-                if orders != sent or table != before:
-                    sent = orders
-                    yield Orders(**orders | {"table": table if table != before else None}), True  # type: ignore[typeddict-item]
+                if orders != sent or self._table() is not table:
+                    before, table, sent = table, self._table(), orders.copy()
+                    orders["table"] = None if table is before else table
+                    yield orders, True
         finally:
             del self._sessions[session]
             self.changed.set()
@@ -146,22 +147,27 @@ class Sessions:
         return states
 
     def _table(self) -> Table:
-        gateway = self._state.gateway
-        routes = {route["name"]: route for model in self._state.listed() for route in _routes(model)}
-        return Table(
-            routes=list(routes.values()),
-            keys=gateway.keys,
-            allow_anonymous=gateway.allow_anonymous,
-            allow_origins=gateway.allow_origins,
-            allow_changes=gateway.allow_changes,
-        )
+        """The same object for as long as what it is made from stays the same."""
+        gateway, models = self._state.gateway, self._state.listed()
+        basis = [gateway, *((model.name, model.launch, model.run and model.run.launch) for model in models)]
+        if not self._made or self._made[0] != basis:
+            routes = {route["name"]: route for model in models for route in _routes(model)}
+            table = Table(
+                routes=list(routes.values()),
+                keys=gateway.keys,
+                allow_anonymous=gateway.allow_anonymous,
+                allow_origins=gateway.allow_origins,
+                allow_changes=gateway.allow_changes,
+            )
+            self._made = (basis, table)
+        return self._made[1]
 
 
 def _routes(model: Model) -> list[Route]:
     """One with a bad file has a route too, so that a request learns the cause."""
     launch = model.launch
     serving = launch.serving if launch else Serving(listed=False)
-    sized = model.current.launch if model.current else launch
+    sized = model.run.launch if model.run else launch
     keys = launch.process.credentials.get(API_KEYS, "").splitlines() if launch else []
     base = Route(
         name=model.name,

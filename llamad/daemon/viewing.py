@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator
 
 from llamad.compiler.access import READ, SEARCH, Account, trace
+from llamad.compiler.secrets import URL_PASSWORD
 from llamad.control.types import File
 from llamad.daemon.runner import Runner
 from llamad.daemon.state import Model
@@ -20,7 +21,7 @@ _TAIL_LINES = 200
 _HIDDEN = "(hidden)"
 # Up to the next key or table, since a list or a string may run over several lines.
 _SECRET = re.compile(
-    r"""(?imsx) ^( [^\n=]*? (?:key|token|secret|password|hft) ["']? [ \t]* = [ \t]* )
+    r"""(?imsx) ( (?:key|token|secret|password|hft) ["']? [ \t]* = [ \t]* )
     .*? (?= \n [ \t]* (?: \[\w | [\w"'.-]+ [ \t]* = [^=\n] ) | \s*\Z )"""
 )
 _WITHHELD = "Its verbose log holds prompts, so it is not shown here. Use `llamad logs`."
@@ -34,7 +35,7 @@ def files(model: Model, layout: Layout, peer: Peer) -> list[File]:
         text = _masked(source.text, model) if _may_read(str(source.path), peer) else None
         found.append(File(path=str(source.path), text=text))
     generated = texts(model.launch, layout) if model.launch else {}
-    return found + [File(path=str(path), text=text) for path, text in generated.items()]
+    return found + [File(path=str(path), text=_masked(text, model)) for path, text in generated.items()]
 
 
 def _may_read(path: str, peer: Peer) -> bool:
@@ -50,7 +51,7 @@ def _masked(text: str, model: Model) -> str:
     process = model.launch.process if model.launch else None
     for secret in [*process.secret_env.values(), *"\n".join(process.credentials.values()).split()] if process else []:
         text = text.replace(secret, _HIDDEN) if len(secret) >= 6 else text
-    return _SECRET.sub(rf"\1{_HIDDEN}", text)
+    return _SECRET.sub(rf"\1{_HIDDEN}", URL_PASSWORD.sub(f"://{_HIDDEN}@", text))
 
 
 async def tail(model: Model, runner: Runner) -> AsyncGenerator[str, None]:

@@ -16,7 +16,7 @@ from llamad.daemon.tasks import in_thread
 log = logging.getLogger(__name__)
 
 # watchfiles wakes this often even when nothing happens, so it is slow to cost nothing. A signal covers the usual save.
-_STEP_MS = 200
+_STEP_MS = 1000
 # A save, or a batch of them, is taken as finished once the folder has been quiet for this long.
 _QUIET_SECONDS = 0.012
 _EVENTS = fcntl.DN_MODIFY | fcntl.DN_CREATE | fcntl.DN_DELETE | fcntl.DN_RENAME | fcntl.DN_MULTISHOT
@@ -44,28 +44,29 @@ class Watcher:
         self._quiet = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._on_change, set())
 
     @contextlib.contextmanager
-    def _signals(self) -> Iterator[None]:
+    def _signals(self, folders: set[str]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                handle = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-                stack.callback(os.close, handle)
-                fcntl.fcntl(handle, fcntl.F_NOTIFY, _EVENTS)
+            for folder in folders:
+                with contextlib.suppress(OSError):
+                    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                    stack.callback(os.close, handle)
+                    fcntl.fcntl(handle, fcntl.F_NOTIFY, _EVENTS)
             yield
 
     async def run(self) -> None:
         while not self._stopping.is_set():
             try:
-                with self._signals():
-                    await self._watch()
+                targets = await in_thread(_targets, self._folder)
+                with self._signals({path for path, _ in targets}):
+                    await self._watch(targets)
             except Exception as error:  # watchfiles also gives up on a file name that is not UTF-8
                 log.warning("cannot watch %s (%r); looking every few seconds instead", self._folder, error)
                 await asyncio.sleep(5)
             if not self._stopping.is_set():
                 self._on_change(set())
 
-    async def _watch(self) -> None:
+    async def _watch(self, targets: set[tuple[str, int]]) -> None:
         """Returns when there are other folders to watch."""
-        targets = await in_thread(_targets, self._folder)
         watched = {path for path, _ in targets}
         changes = watchfiles.awatch(
             *watched,

@@ -11,7 +11,7 @@ _OWN_LINE = re.compile(
     _STAMP + r"(?:(?:srv|slot|cmn|que|res|spec) +[\w()]+: |main: |[a-z]+_\w+: | *(?:prompt eval|eval|total) time = "
     r"|draft acceptance|(?:Start|Stopp)(?:ed|ing) llamad@|llamad@\S+: |Serving model |Failed|Stopped$)"
 )
-_QUOTATION = re.compile(r"""(?i)(?<!\w)(['"`])(?![/\w.-]{0,200}\1)|[{<]|(?<=exception:)|(?<=output:)|(?<=input at )""")
+_QUOTATION = re.compile(r"""(?i)(?<!\w)(['"`])(?!/[/\w.-]{0,200}\1)|[{<]|(?<=exception:)|(?<=output:)|(?<=input at )""")
 # Older builds log each of llamad's own questions.
 _NOISE = re.compile(r"request: GET \S*/(slots|metrics|health|props) |all slots are idle")
 

@@ -1,5 +1,7 @@
 """One request to a model's server, and its reply to the client, byte for byte."""
 
+import contextlib
+import os
 import re
 import socket
 import time
@@ -12,6 +14,7 @@ from llamad.gateway.wire import MAX_HEAD_BYTES, Bytes, Request, Wire, set_timeou
 
 # How soon a client's leaving is noticed while the server is silent.
 _CHECK_SECONDS = 0.2
+_TOKEN_BYTES = 4096
 _NOT_FORWARDED = frozenset(
     b"authorization x-api-key connection keep-alive proxy-connection proxy-authorization te trailer upgrade expect "
     b"transfer-encoding content-length origin "
@@ -152,20 +155,19 @@ def _counted(server: socket.socket, reply: Reply, left: int) -> None:
 
 
 def _stream(server: socket.socket, reply: Reply) -> None:
-    """The inner loop runs once for each token, so it holds nothing but its two system calls."""
-    receive, send, keep = server.recv, reply.wire.sock.sendall, reply.tail.append
-    while data := _receive(server, reply.wire):
+    wire, keep = reply.wire, reply.tail.append
+    source, sink, read, write = server.fileno(), wire.sock.fileno(), os.read, os.write
+    is_plain = type(server) is socket.socket
+    while data := _receive(server, wire):
         reply.first_byte_at = reply.first_byte_at or time.monotonic()
-        try:
-            while data:
+        wire.send(data)
+        keep(data)
+        # Once for each token, with the processor's caches cold, so it is little more than its two system calls.
+        with contextlib.suppress(OSError):  # the slow way above then finds out what it was
+            while is_plain and (data := read(source, _TOKEN_BYTES)):
+                keep(data)
                 try:
-                    send(data)
+                    if (written := write(sink, data)) < len(data):
+                        wire.send(data[written:])
                 except OSError:
                     raise ClientLeft from None
-                keep(data)
-                data = receive(1 << 16)
-            return
-        except (BlockingIOError, TimeoutError):
-            reply.wire.check_client()
-        except OSError:
-            return

@@ -32,8 +32,9 @@ class Pool:
 
     def holders(self) -> str:
         sizes = {name: holding.firm for name, holding in self.held.items()} | {"other programs": self.others}
-        largest = sorted((item for item in sizes.items() if item[1] >= 1 << 20), key=lambda item: -item[1])[:5]
-        return ", ".join(f"{name} {size(held)}" for name, held in largest)
+        largest = sorted((item for item in sizes.items() if item[1] >= 1 << 20), key=lambda item: -item[1])
+        more = f" and {len(largest) - 5} more" * (len(largest) > 5)
+        return ", ".join(f"{name} {size(held)}" for name, held in largest[:5]) + more
 
 
 Pools = dict[str, Pool]
@@ -165,6 +166,15 @@ def refusal(request: Request, placement: Placement, pools: Pools) -> str | None:
                 f"{'stop a model, or ' * any(pools[key].held for key in keys)}see `llamad fit {request.name}`"
             )
     return None
+
+
+def paging(request: Request, placement: Placement, pools: Pools) -> str | None:
+    """Mapped weights need not all be in memory, but then each token waits for the disk."""
+    use, host = placement.uses.get(HOST), pools[HOST]
+    if not use or request.may_page or not use.pageable or use.firm + use.pageable <= host.within_reach - host.swap:
+        return None
+    fix = f"see `llamad fit {request.name}`, or set mmap = true to accept that"
+    return f"its {size(use.pageable)} of weights are read from disk as it works, because {crowding([host])}; {fix}"
 
 
 def crowding(pools: Iterable[Pool]) -> str:

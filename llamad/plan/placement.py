@@ -56,6 +56,7 @@ class Request:
     overheads: tuple[int, ...] = ()  # of the driver, for each card
     may_choose: bool = False  # among the cards; else it uses them all, in this order
     may_spill: bool = True
+    may_page: bool = False
     sure: bool = True
     basis: str = ""  # a placement holds for as long as this stays the same
     files: str = ""  # and what a launch taught, for as long as this does

@@ -59,8 +59,8 @@ def _root(suite):
 
 
 class Host:
-    def __init__(self, suite):
-        self.suite = suite
+    def __init__(self, suite, binds=None):
+        self.suite, self._binds = suite, binds or {}
         self.binary = BINARIES["b11669" if suite == "forky" else "b9222"]
         self._scratch = Path(tempfile.mkdtemp(prefix="llamad-host-", dir=_root(suite).parent))
         self._boot = None
@@ -81,7 +81,7 @@ class Host:
         shutil.rmtree(self._scratch)
 
     def boot(self):
-        binds = {downloads.small_model().parent: "/srv/models", CHECKOUT / "dist": "/srv/dist"}
+        binds = {downloads.small_model().parent: "/srv/models", CHECKOUT / "dist": "/srv/dist"} | self._binds
         binds |= {downloads.conda_server(build).parents[1]: f"/opt/b{build}" for build in CONDA_BUILDS}
         command = [Path(__file__).with_name("boot"), _root(self.suite), self._scratch, f"llamad-{secrets.token_hex(4)}"]
         command += [f"--bind-ro={source}:{target}" for source, target in binds.items()]

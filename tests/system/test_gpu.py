@@ -163,3 +163,24 @@ def test_after_a_wrong_estimate_llama_cpp_does_the_fitting(cards):
     assert "llamad had thought enough" in cards.run("llamad start a").stderr
     cards.sh("llamad start a")
     assert not {"fit", "n-gpu-layers"} & options(cards, "a").keys()
+
+
+def test_requests_swap_by_memory_and_a_pinned_model_is_named(cards):
+    def ask(name):
+        return cards.run(f"curl -s --fail-with-body '127.0.0.1:9930/props?model={name}'")
+
+    def running():
+        return {model["name"]: model["kind"] for model in cards.status()["models"] if model["pid"]}
+
+    for name in "ab":
+        configure(cards, name, "gpu = 0\n")
+    configure(cards, "elsewhere", "gpu = 1\n")
+    configure(cards, "embed", "gpu = 0\n[server]\nembeddings = true\n", MODEL)
+    configure(cards, "damaged", "gpu = 0\n", "/srv/cuda-server")
+    cards.sh("systemctl reload llamad")
+    assert [ask(name).returncode for name in ("elsewhere", "a", "embed", "b")] == [0] * 4
+    assert "is not a GGUF file" in ask("damaged").stdout
+    assert running() == dict.fromkeys(["b", "elsewhere", "embed"], "on demand")
+    cards.sh("systemctl start llamad@a")
+    assert running() == {"a": "pinned", "elsewhere": "on demand", "embed": "on demand"}
+    assert "held by a, which is pinned; `llamad stop a` frees it" in ask("b").stdout

@@ -119,3 +119,11 @@ def test_fit_says_what_to_change(pit, tmp_path):
     assert done.returncode == 1 and "It does not fit" in done.stdout
     context = re.search(r"less context: ctx-size = (\d+)", done.stdout)[1]
     assert pit.llamad("fit", path, "-c", str(int(context) * 9 // 10)).returncode == 0
+
+
+def test_weights_that_exceed_ram_are_a_warning_unless_that_was_asked_for(pit, tmp_path):
+    path = shapes.dense(tmp_path / "m.gguf", 1000, 16384, 65536, 128, 1, trained=512)
+    pit.write("m", "", path)
+    assert "are read from disk as it works" in pit.check().stdout
+    pit.write("m", "[server]\nmmap = true\n", path)
+    assert pit.check().stdout.endswith("ok\n")

@@ -69,7 +69,7 @@ def test_the_official_clients(lab):
         "Paris"
         in client.responses.create(model="smol", input=QUESTION, max_output_tokens=12, temperature=0).output_text
     )
-    with pytest.raises(openai.APIStatusError, match="(?i)audio"):  # the model's own answer
+    with pytest.raises(openai.APIStatusError, match=r"(?i)audio"):  # the model's own answer
         client.audio.transcriptions.create(model="smol", file=("a.wav", b'name="model"\r\n' * 9000))
     with pytest.raises(openai.NotFoundError, match="did you mean smol"):
         client.chat.completions.create(model="smoll", **options)

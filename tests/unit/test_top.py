@@ -184,7 +184,10 @@ async def test_the_dashboard_follows_a_real_daemon(pit, monkeypatch):
         await top.shows("llamad is not running")
         pit.serve()
         assert "not running" not in await top.shows("No models yet")
-        pit.write("b", '[server]\napi-key = [\n  "first-secret",\n  "second"\n]\nseed = 1\n')
+        pit.write(
+            "b",
+            '[server]\napi-key = [\n  "first-secret",\n  "second"\n]\nseed = 1\n[env]\nproxy = "http://me:secret@proxy"\n',
+        )
         await top.press("c")
         screen = await top.shows("seed = 1")
         assert "api-key = (hidden)" in screen and "config.ini" in screen and "sec" not in screen.replace("secrets", "")

@@ -1,7 +1,9 @@
 """The live screen."""
 
+import asyncio
 import functools
 import queue
+import signal
 import time
 from collections.abc import Callable
 from typing import ClassVar
@@ -52,6 +54,7 @@ class Top(App[None]):
         self.board, self._updates = Board(links), updates
         self._view, self._typing, self._message = "slots", False, line()
         self._held: dict[Link, Update] = {}
+        self._revealed: object = None
         self._fed: dict[str, object] = {}
         self._log_feed: LogFeed | None = None
         self._file_feed: FileFeed | None = None
@@ -102,8 +105,9 @@ class Top(App[None]):
                 )
             ]
         keys = [key for key in KEYS if key.label and (self._may_control or not key.controls)]
-        if len(key_line(keys, tight=True)) > width:
-            keys = [key for key in keys if key.label not in ("sort", "pause", "events")]
+        for label in ("pause", "sort", "filter", "events", "traffic", "config"):
+            if len(key_line(keys, tight=True)) > width:
+                keys = [key for key in keys if key.label != label]
         return [self._message] * bool(self._message) + [key_line(keys, tight=len(key_line(keys)) > width)]
 
     @property
@@ -119,6 +123,8 @@ class Top(App[None]):
         yield panes["keys"]
 
     def on_mount(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGHUP):  # else the terminal would stay as the dashboard had set it
+            asyncio.get_running_loop().add_signal_handler(number, self.exit)
         self.on_changed()
 
     def on_resize(self) -> None:
@@ -161,6 +167,9 @@ class Top(App[None]):
             panes[key].entitle(title)
         for pane in panes.values():
             pane.redraw()
+        if self._revealed != (board.index, self.size):  # and only then, so that the wheel can scroll away from it
+            self._revealed = (board.index, self.size)
+            self.call_after_refresh(panes["models"].reveal, board.index + 1)
 
     def _feed(self, row: Row | None, shows_log: bool) -> None:
         """A feed ends with its connection, so a daemon that is back gets new ones."""
@@ -217,8 +226,8 @@ class Top(App[None]):
 
     def action_move(self, rows: int) -> None:
         self.board.select(self.board.index + rows)
-        self._redraw()
         self._panes["models"].reveal(self.board.index + 1)
+        self._redraw()
 
     def action_page(self, direction: int) -> None:
         if self._view == "slots":

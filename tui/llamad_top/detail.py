@@ -59,6 +59,8 @@ def slots(model: ModelStatus, width: int) -> list[Text]:
 def overview(row: Row, width: int) -> list[Text]:
     model = row.model
     lines = wrapped("", model["problem"], "red", width) if model["problem"] else []
+    if row.machine.lost:
+        return wrapped("", "What is shown is from before the connection was lost.", "dim", width)
     if model["state"] in ("stopped", "failed"):
         how = "Press s to start it." if row.machine.may_control else f"To start it: sudo llamad start {model['name']}"
         lines += wrapped("", how, "dim", width)
@@ -72,7 +74,7 @@ def graphs(row: Row, width: int, height: int) -> list[Text]:
     points, colour = row.history[-max(width, 1) :], swatch(row.number)[1]
     rates, sizes = [point.rate for point in points], [point.memory for point in points]
     top_rate, top_size = max(filter(None, rates), default=None), max(filter(None, sizes), default=None)
-    kind = "RAM" if row.model["vram_bytes"] is None and row.model["ram_bytes"] else "VRAM"
+    kind = "VRAM" if row.model["vram_bytes"] or (row.model["gpus"] and not row.model["ram_bytes"]) else "RAM"
     lower = max((height - 2) // 3, 1)
     return [
         line(("tok/s ", "bold"), text.rate(rates[-1] if rates else None), (f"  top {text.rate(top_rate)}", "dim")),

@@ -5,6 +5,7 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
@@ -19,7 +20,7 @@ _LEGEND = [
 
 
 class Help(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q,enter", "dismiss")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,enter", "dismiss"), Binding("q", "app.quit")]
 
     def __init__(self, may_control: bool) -> None:
         super().__init__()
@@ -27,7 +28,9 @@ class Help(ModalScreen[None]):
 
     def compose(self) -> ComposeResult:
         lines = [line((f"{key.shown:<11}", "bold"), key.help) for key in self._keys]
-        yield Static(Text("\n").join([*lines, Text(), *(line((row, "dim")) for row in _LEGEND)]), id="dialog")
+        lines += [line((row, "dim")) for row in _LEGEND]
+        with VerticalScroll(id="dialog"):
+            yield Static(Text("\n").join(lines))
 
     def on_click(self) -> None:
         self.dismiss()

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from rich.cells import cell_len, chop_cells
+from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.text import Text
 
 from llamad.control.text import printable
@@ -79,6 +79,8 @@ def folded(raw: str, style: str, width: int) -> list[Text]:
 def fitted(cell: str, width: int, *, right: bool = False) -> str:
     cell = printable(cell)
     if cell_len(cell) > width:
-        cell = chop_cells(cell, max(width - 1, 2))[0] + "…"
+        # Names often differ only at their ends.
+        end = set_cell_size(cell[::-1], (width - 1) // 2)[::-1]
+        cell = f"{set_cell_size(cell, width - 1 - cell_len(end))}…{end}"
     padding = " " * (width - cell_len(cell))
     return padding + cell if right else cell + padding

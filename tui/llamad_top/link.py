@@ -54,7 +54,9 @@ class SshLink(Link):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     ssh.wait(0.2)
                 lines = os.pread(said.fileno(), 4096, 0).decode(errors="replace").strip().splitlines()
-                raise Unreachable(lines[-1].removeprefix("llamad: ") if lines else str(error)) from None
+                raise Unreachable(
+                    lines[-1].removeprefix("llamad: ").removeprefix(f"{self.name}: ") if lines else str(error)
+                ) from None
             finally:
                 ssh.terminate()
                 ssh.wait()

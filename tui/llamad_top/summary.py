@@ -12,7 +12,7 @@ _HOT = 100  # °C, so that 75 is yellow and 90 red
 
 
 def headline(board: Board, width: int) -> list[Text]:
-    models = [model for _, status in board.statuses for model in status["models"]]
+    models = [model for machine, status in board.statuses for model in status["models"] if not machine.lost]
     count = sum(len(text.problems(status)) for _, status in board.statuses)
     verdict: Cell = (
         (f" {count} problem{'s' * (count != 1)} ", "bold reverse red") if count else ("all is well", "green")
@@ -27,8 +27,9 @@ def headline(board: Board, width: int) -> list[Text]:
     waiting = sum(model["waiting"] + (model["queued"] or 0) for model in models)
     totals += f"  {waiting} waiting" * bool(waiting)
     left = line((" llamad ", "bold"), verdict, totals, ("  ", ""), (" FROZEN " * board.paused, "bold reverse yellow"))
-    names = ", ".join(machine.name for machine in board.machines)
-    return [left + line((fitted(names, max(width - len(left) - 1, 3), right=True), "dim"))]
+    left.truncate(width)
+    names, room = ", ".join(machine.name for machine in board.machines), width - len(left) - 1
+    return [left + line((fitted(names, room, right=True) if room >= 3 else "", "dim"))]
 
 
 def _amount(used: int | None, total: int | None) -> Cell:

@@ -55,10 +55,14 @@ def models(board: Board, width: int, *, live: bool = True) -> list[Text]:
     hidden += ["GPU", "VRAM", "LAYERS"] * (not has_cards)
     columns = [column for column in _COLUMNS if column.title not in hidden]
     cells = {column.title: [column.cell(row) for row in board.rows] for column in columns}
-    widths = {c.title: min(max(len(c.title), c.least, *map(len, cells[c.title])), max(width // 4, 12)) for c in columns}
+    widths = {
+        c.title: min(max(len(c.title), c.least, *map(len, cells[c.title])), max(width // 4, width - 130, 12))
+        for c in columns
+    }
     widths |= {"TREND": max(width // 10, 8)} if live else {}
     gap = " " if width < 110 else "  "
-    for title in ["RAM"] * has_cards + _FIRST_TO_GO:
+    lesser = "RAM" if any(row.model["vram_bytes"] for row in board.rows) or not board.rows[0].model["kind"] else "VRAM"
+    for title in [lesser] * has_cards + _FIRST_TO_GO:
         if _MARGIN + sum(widths.values()) + len(gap) * (len(widths) - 1) >= width:
             widths.pop(title, None)
     columns = [column for column in columns if column.title in widths]

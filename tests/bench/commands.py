@@ -1,60 +1,23 @@
-"""Runs on a test host, and prints the figures as Markdown rows."""
+"""Starts, saves, the commands and the dashboard."""
 
 import fcntl
 import json
 import os
 import pty
 import select
-import socket
 import statistics
 import struct
 import subprocess
-import sys
 import termios
 import time
 from pathlib import Path
 
-MODEL = sys.argv[1]
-ROUNDS = 21
-CONFIG = Path("/etc/llamad")
-
-
-def run(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def timed(action, *arguments):
-    began = time.perf_counter()
-    action(*arguments)
-    return (time.perf_counter() - began) * 1000
-
-
-def median(action, *arguments, rounds=ROUNDS):
-    return statistics.median(timed(action, *arguments) for _ in range(rounds))
-
-
-def until(check):
-    deadline = time.monotonic() + 60
-    while not check():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
+from timing import CONFIG, MODEL, ROUNDS, healthy, median, row, run, timed, until
 
 
 def save(number, context, extra=""):
     text = f'model = "{MODEL}"\nport = {9000 + number}\n{extra}[server]\nctx-size = {context}\nthreads = 1\n'
     (CONFIG / f"m{number}.toml").write_text(text)
-
-
-def healthy(port):
-    with socket.socket() as sock:
-        if sock.connect_ex(("127.0.0.1", port)):
-            return False
-        sock.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
-        return b" 200 " in sock.recv(4096)
-
-
-def row(what, *figures):
-    print(f"| {what} | {' | '.join(figures)} |", flush=True)
 
 
 def start_against_bare():

@@ -1,0 +1,80 @@
+"""What the gateway adds to a request, a token, a start and a swap, beside its peers."""
+
+import json
+import random
+import time
+from statistics import median
+
+from peers import Bare, Llamad, Ollama, Router
+from timing import ROUNDS, row, timed
+
+HELLO = [{"role": "user", "content": "Hi"}]
+STORY = [{"role": "user", "content": "Write a very long story about a lighthouse keeper, in ten chapters."}]
+
+
+def conversation(size):
+    """Many turns of code and prose, with the quotes and newlines that make JSON slow."""
+    chance, turns = random.Random(size), []
+    words = ["the", "model", '"name":', "def", "return\n", "naïve", "{", "}", "lighthouse", "\t", "value,"]
+    while len(json.dumps(turns)) < size:
+        turns.append({"role": "user", "content": " ".join(chance.choices(words, k=min(size // 40, 300)))})
+    return turns
+
+
+def in_turns(peers, action, rounds, before=lambda peer: None):
+    """So that all see the same noise."""
+    times = {peer: [] for peer in peers}
+    for number in range(rounds):
+        for peer in peers:
+            before(peer)
+            times[peer].append(timed(action, peer, number))
+    return {peer: median(found) for peer, found in times.items()}
+
+
+def added_latency(size):
+    """To /tokenize, which parses the whole body and does little else. Ollama has no such route, so it gets a chat."""
+    unused = {"unused": conversation(size)}
+    body = json.dumps(unused | {"content": "Hi", "model": "a"}).encode()
+    pause = lambda peer: time.sleep(0.002)  # noqa: E731
+    quick = in_turns([bare, llamad, router], lambda peer, _: peer.post("/tokenize", body).read(), 600, pause)
+    chat = in_turns([bare, ollama], lambda peer, _: peer.chat("a", HELLO, 1, **unused).read(), 60)
+    return [f"{times[peer] - times[bare]:.2f} ms" for peer, times in [(llamad, quick), (router, quick), (ollama, chat)]]
+
+
+def cpu_per_token():
+    costs = {peer: [] for peer in managers}
+    for _ in range(9):
+        for peer in managers:
+            before = peer.cpu_seconds()
+            tokens = peer.chat("a", STORY, 400, stream=True, ignore_eos=True).read().count(b"data: ")
+            time.sleep(0.3)  # for what it does after the reply
+            costs[peer].append((peer.cpu_seconds() - before) / tokens * 1e6)
+    return [f"{median(costs[peer]):.0f} µs" for peer in managers]
+
+
+def over_bare(times):
+    return [f"{times[peer]:.0f} ms ({times[peer] - times[bare]:+.0f})" for peer in managers] + [f"{times[bare]:.0f} ms"]
+
+
+def settle(peer):
+    time.sleep(0.3)
+
+
+bare = Bare()
+managers = llamad, router, ollama = Llamad(), Router(), Ollama()
+everyone = [bare, *managers]
+for each in everyone:
+    each.chat("a", HELLO, 1).read()
+print(f"\n| | {' | '.join(peer.name for peer in [*managers, bare])} |\n|---|---|---|---|---|")
+row("Added latency, 1 KB body", *added_latency(1000), "")
+row("Added latency, 400 KB body", *added_latency(400_000), "")
+row("CPU for a streamed token", *cpu_per_token(), "")
+row("Memory after that load", *(f"{peer.resident():.0f} MiB" for peer in managers), "")
+swaps = in_turns(everyone, lambda peer, number: peer.chat("ba"[number % 2], HELLO, 1).read(), ROUNDS, settle)
+row("Swap, to the first token", *over_bare(swaps))
+starts = in_turns(
+    everyone, lambda peer, _: peer.chat("a", HELLO, 1).read(), ROUNDS, lambda peer: (peer.unload(), settle(peer))
+)
+row("Cold start, to the first token", *over_bare(starts))
+for each in everyone:
+    each.close()
