@@ -62,6 +62,12 @@ class Layout:
     def ini(self, name: str) -> Path:
         return self.model_state(name) / "llama.cpp" / "config.ini"
 
+    def contexts(self, name: str) -> Path:
+        return self.model_state(name) / "contexts"
+
+    def ram_contexts(self, name: str) -> Path:
+        return self.runtime / "contexts" / name
+
     def drop_in(self, name: str) -> Path:
         return self.units / f"{unit_name(name)}.d" / "50-llamad.conf"
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from llamad.compiler import listener, memory, options
+from llamad.compiler import keeping, listener, memory, options
 from llamad.compiler.access import READ, SEARCH, WRITE, Account, Missing, group_ids, other_writer, trace
 from llamad.compiler.files import Files, mount_points
 from llamad.compiler.gpu import Gpus
@@ -159,6 +159,14 @@ class _Compilation:
             with self.blaming(config.entry("gpu")):
                 pin, placement, chosen = self._place(given, build, own.get("model"))
                 arguments, own = [item for item in arguments if item.key not in chosen], own | chosen
+        shared = []
+        if keeping.keeps_contexts(config, given, build, served, self.problems):
+            key = keeping.context_key(given | own, self.env, build, self.request.demand if self.request else None)
+            served, own["slot-save-path"] = replace(served, context_key=key), str(self.layout.contexts(config.name))
+            shared = [
+                Route(str(folder(config.name)), writable=True)
+                for folder in (self.layout.contexts, self.layout.ram_contexts)
+            ]
         for secret in secrets.credentials:
             own[_CREDENTIAL_OPTIONS[secret]] = str(self.layout.credential(config.name, secret))
         for key, value in own.items():
@@ -169,7 +177,7 @@ class _Compilation:
         if errors(self.problems):
             return None
         ini, words = carry(in_order(arguments), build)
-        sandbox = self.sandboxes.server(config.name, self.files.routes, pin)
+        sandbox = self.sandboxes.server(config.name, self.files.routes + shared, pin)
         process = Process([*self.command, *words], ini, sandbox, mlock, secrets.credentials, secrets.env)
         on_one_address = bool(endpoint.port) and endpoint.address not in ("127.0.0.1", "::1")
         return Launch(

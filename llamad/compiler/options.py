@@ -45,6 +45,7 @@ def turn_on_draft(wishes: Wishes, build: Build, *, is_head: bool) -> None:
 def digest(config: ModelConfig, wishes: Wishes, secrets: Secrets) -> str:
     """Of what the user asks of the server, as written. No build or version of llamad changes it."""
     settings = [config[name] for name in ("model", "hf", "binary", "port", "host", "gpu", "user")]
+    settings += [config["keep-context"]] * ("keep-context" in config.settings)
     entries = [wish.entry for wish in wishes.values()] + [*config.env.values(), *config.service.values()]
     ordered = [wish.entry.key for key, wish in wishes.items() if any(key in group for group in ORDERED)]
     asked = sorted(repr((entry.key, entry.value)) for entry in entries)

@@ -29,6 +29,7 @@ def serving(config: ModelConfig, options: Mapping[str, str], problems: list[Prob
         listed=config["listed"],
         drop=config["drop-params"],
         variants={entry.key: _variant(entry, config, problems) for entry in config.variants},
+        has_adapters="lora" in options or "lora-scaled" in options,
         embeds=any(options.get(key) == "true" for key in ("embeddings", "reranking")),
     )
 

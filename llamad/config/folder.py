@@ -45,7 +45,7 @@ def list_models(folder: Path) -> tuple[dict[str, Path], list[Problem]]:
 class HostConfig:
     source: Source
     defaults: Layer
-    settings: dict[str, Entry]  # of [limits] and [gateway], whose names differ
+    settings: dict[str, Entry]  # of the other tables, whose names all differ
     problems: list[Problem]
 
     def __getitem__(self, name: str) -> Any:

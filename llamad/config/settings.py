@@ -77,7 +77,7 @@ MODEL = _table(
     Setting("min-stay", kinds.DURATION, "Do not evict the model this soon after a request.", 0),
     Setting("listed", kinds.BOOLEAN, "Show the model in the list of all models.", True),
     Setting("drop-params", kinds.TEXTS, "Request fields to remove.", []),
-    Setting("keep-context", kinds.BOOLEAN, "Keep conversations across a swap. It has no effect yet."),
+    Setting("keep-context", kinds.BOOLEAN, "Keep conversations across a swap. On unless the model has a `port`."),
 )
 
 # Tables of a model whose keys are not llamad's.
@@ -95,6 +95,11 @@ HOST_TABLES = {
             "max-loaded", kinds.integer(1, 1000), "On-demand models loaded at once, embedders and rerankers aside."
         ),
         Setting("ram", kinds.SIZE, "Host memory that on-demand models may hold."),
+    ),
+    "contexts": _table(
+        Setting("max-size", kinds.SIZE, "Of all kept conversations together.", "16G"),
+        Setting("max-age", kinds.DURATION, "How long one is kept.", "1h"),
+        Setting("disk-writes", kinds.SIZE, "The most that keeping them writes to disk in a day.", "46G"),
     ),
     "gateway": _table(
         Setting(

@@ -19,6 +19,9 @@ class Counters(TypedDict):
     requests: int
     request_errors: int
     wait_seconds: float
+    contexts_reused: int
+    context_bytes_written: int
+    saved_seconds: float
     prompt_tokens: int | None
     prompt_seconds: float | None
     generated_tokens: int | None
@@ -44,6 +47,8 @@ class ModelStatus(TypedDict):
     slots: list[SlotStatus]
     queued: int | None
     waiting: int
+    kept_contexts: int
+    kept_bytes: int
     counters: Counters
     context_size: int | None
     layers: int | None

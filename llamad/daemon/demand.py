@@ -7,8 +7,9 @@ import stat
 import time
 from collections.abc import Callable
 
+from llamad.daemon.contexts import Contexts
 from llamad.daemon.runner import Runner, RunnerError
-from llamad.daemon.state import Model, State
+from llamad.daemon.state import Model, Run, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine import life
@@ -23,8 +24,9 @@ FAILED_SECONDS = 60
 
 
 class OnDemand:
-    def __init__(self, state: State, runner: Runner, sync: Sync) -> None:
-        self._state, self._runner, self._sync = state, runner, sync
+    def __init__(self, state: State, runner: Runner, sync: Sync, contexts: Contexts) -> None:
+        self._state, self._runner, self._sync, self._contexts = state, runner, sync, contexts
+        self._last_words: dict[Model, tuple[Run, asyncio.Task[None]]] = {}
         self._starts: dict[Model, asyncio.Task[None]] = {}
         self._stops: dict[Model, asyncio.Task[None]] = {}
         self._checks: dict[Model, tuple[float, asyncio.Task[None]]] = {}
@@ -80,20 +82,21 @@ class OnDemand:
             self._failed[model] = (time.monotonic(), model.launch.version, cause)
         self._state.notify()
 
-    def stop(self, model: Model) -> None:
-        self._stops[model] = spawn(self._stop(model))
+    def stop(self, model: Model, *, is_evicted: bool) -> None:
+        self._stops[model] = spawn(self._stop(model, is_evicted))
 
-    async def _stop(self, model: Model) -> None:
+    async def _stop(self, model: Model, is_evicted: bool) -> None:
         """With no port and no lease it has no request, so the next model need not wait for the unit's drain hook."""
         run, pid = model.current, model.unit.pid
         try:
+            await self._contexts.save(model, is_awaited=is_evicted, is_evicted=is_evicted)
+            if model.current is not run or not model.on_demand:  # it has been pinned meanwhile
+                return
             if run and pid and not run.launch.endpoint.port:
                 server = Server(run.launch.endpoint, run.launch.api_key, timeout=0.5)
                 with contextlib.suppress(NoAnswer):
                     await in_thread(lambda: server.asleep() or server.metrics())
                 self._state.count(model, run.invocation, server.counters)
-                if model.current is not run or not model.on_demand:  # it has been pinned meanwhile
-                    return
                 run.stopped_on_purpose = True
                 spawn(in_thread(life.drain_and_end, server, pid, 0))
             await self._runner.stop_if_running(model.name)
@@ -102,6 +105,20 @@ class OnDemand:
         finally:
             del self._stops[model]
             self._state.notify()
+
+    def last_words(self, model: Model) -> asyncio.Task[None] | None:
+        """What a model that is restarting for an edit, or pausing, has to do once it is idle."""
+        if not ((run := model.current) and run.launch.serving.context_key and (model.acting_on or self._state.paused)):
+            return None
+        if model not in self._last_words or self._last_words[model][0] is not run:
+            self._last_words[model] = (run, spawn(self._save_when_idle(model, run)))
+        return self._last_words[model][1]
+
+    async def _save_when_idle(self, model: Model, run: Run) -> None:
+        server = Server(run.launch.endpoint, run.launch.api_key)
+        while run.launch.endpoint.port and model.current is run and await in_thread(server.busy):
+            await asyncio.sleep(life.POLL_SECONDS)
+        await self._contexts.save(model, is_awaited=True)
 
     def read_ahead(self, model: Model) -> None:
         """From a cold disk, while the model in its way finishes. Not where that would push out what is in use."""

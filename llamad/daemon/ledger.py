@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from llamad.daemon.context_store import ContextStore
 from llamad.daemon.runner import Phase
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.tasks import in_thread
@@ -18,7 +19,7 @@ from llamad.hardware.pools import Resident, read_pools
 from llamad.plan import ledger
 from llamad.plan.cards import Card, rank
 from llamad.plan.ledger import Pools
-from llamad.plan.placement import Placement, Request
+from llamad.plan.placement import HOST, Placement, Request
 from llamad.plan.room import Room, within_limit
 from llamad.problems import Invalid
 
@@ -38,7 +39,8 @@ def _is_small_embedder(model: Model, request: Request) -> bool:
 
 
 class Ledger:
-    def __init__(self, state: State, started_with: Sequence[str]) -> None:
+    def __init__(self, state: State, started_with: Sequence[str], contexts: ContextStore) -> None:
+        self._contexts = contexts
         self._state, self._started_with = state, set(started_with)
         self._store = Store(state.layout)
         self._others: dict[str, int] = {}  # what other programs held on each card when no model had just left it
@@ -111,6 +113,8 @@ class Ledger:
         pids = [resident.pid for resident in self.residents() if resident.pid]
         readings = await in_thread(lambda: MACHINE.read(list(cards), pids, sensors=False)) if cards else {}
         pools = read_pools(cards, readings, self.residents())
+        # Saved contexts give way to a model.
+        pools[HOST] = replace(pools[HOST], others=max(pools[HOST].others - self._contexts.ram_bytes(), 0))
         self._others |= {card.id: pools[card.id].others for card in cards if card.id not in self._just_left()}
         return pools
 

@@ -7,6 +7,7 @@ from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from llamad.control.text import ready_line
+from llamad.daemon.contexts import Contexts
 from llamad.daemon.generator import Generator
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.runner import Phase, Runner, RunnerError, Unit
@@ -21,11 +22,13 @@ FAILED = "Failed: "
 
 
 class Lifecycle:
-    def __init__(self, state: State, runner: Runner, generator: Generator, ledger: Ledger) -> None:
+    def __init__(self, state: State, runner: Runner, generator: Generator, ledger: Ledger, contexts: Contexts) -> None:
+        self._contexts = contexts
         self._state, self._runner, self._generator, self._ledger = state, runner, generator, ledger
 
     def begin_run(self, model: Model) -> None:
         if model.launch:
+            self._contexts.before_start(model)
             model.run = Run(model.launch, model.launch.stamps, model.run.fallback if model.run else None)
             self._state.save_run(model)
 
@@ -114,6 +117,8 @@ class Lifecycle:
             fix = "allow CAP_IPC_LOCK or raise the limit" if self._state.layout.systemd else "raise `ulimit -l`"
             run.warning = f"mlock failed, so its weights can be paged out; {fix}, and check that they fit in RAM"
         await self._ledger.measure(model, run)
+        if model.unit.phase is Phase.STARTING:  # so no gateway has a lease yet
+            await self._contexts.restore(model)
         self._state.save_run(model)
         line = ready_line(run.launch.served_as, self._state.url(run.launch), model.problem())
         log.log(logging.WARNING if model.problem() else logging.INFO, "%s: %s", name, line)

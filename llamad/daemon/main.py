@@ -14,6 +14,8 @@ from llamad.control import address
 from llamad.control.text import printable
 from llamad.daemon.admission import Admission
 from llamad.daemon.api import ControlApi
+from llamad.daemon.context_store import ContextStore
+from llamad.daemon.contexts import Contexts
 from llamad.daemon.demand import OnDemand
 from llamad.daemon.doors import Doors, OwnSockets, SocketUnit, keep_listening
 from llamad.daemon.events import Events
@@ -73,12 +75,14 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     logging.getLogger("llamad").addHandler(events)
     runner = SystemdRunner() if layout.systemd else ForegroundRunner(layout)
     generator = Generator(state, runner)
-    ledger = Ledger(state, start)
-    lifecycle = Lifecycle(state, runner, generator, ledger)
+    store = ContextStore(state)
+    ledger = Ledger(state, start, store)
+    contexts = Contexts(state, ledger, store)
+    lifecycle = Lifecycle(state, runner, generator, ledger, contexts)
     probes = Probes(transient.enter if layout.systemd else direct.enter, layout.probe_cache)
     sync = Sync(state, generator, lifecycle, probes)
-    sessions, samplers, pause = Sessions(state), Samplers(state), Pause(state, runner)
-    scheduler = Scheduler(state, ledger, sessions, samplers, OnDemand(state, runner, sync))
+    sessions, samplers, pause = Sessions(state, contexts), Samplers(state), Pause(state, runner)
+    scheduler = Scheduler(state, ledger, sessions, samplers, OnDemand(state, runner, sync, contexts))
     admission = Admission(state, runner, generator, sync, lifecycle, ledger, scheduler)
     stopping = asyncio.Event()
     loop = asyncio.get_running_loop()
@@ -103,9 +107,10 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         runner.steps = Steps(admission.admit, lifecycle.loaded, scheduler.wait_until_released, lifecycle.ended)
         doors = OwnSockets(layout)
     spawn(scheduler.run())
+    spawn(contexts.keep_fresh())
     spawn(watcher.run())
     await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
-    report = Report(state, ledger, events, samplers, sessions)
+    report = Report(state, ledger, events, samplers, sessions, store)
     control = ControlApi(state, sync, generator, pause, runner, report).service()
     (layout.runtime / address.LEASE_SOCKET).parent.mkdir(mode=0o700, exist_ok=True)
     servers.append(await sessions.service().listen(layout.runtime / address.LEASE_SOCKET, 0o666))
@@ -128,6 +133,8 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     state.paused |= set() if layout.systemd else {"exit"}  # no request starts a model any more
     await runner.close()
     await doors.close()
+    for saved in [] if layout.systemd else list(store.saved):  # nothing would be left to delete them in time
+        store.drop(saved)
     loop.remove_signal_handler(signal.SIGIO)
     signal.signal(signal.SIGIO, signal.SIG_IGN)  # a save during the exit is no reason to die of it
     for server in servers:

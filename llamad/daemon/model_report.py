@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from llamad.control.types import Counters, ModelStatus, SlotStatus
+from llamad.daemon.context_store import Saved
 from llamad.daemon.runner import Phase
 from llamad.daemon.sampler import Sample, Sampler
 from llamad.daemon.state import Model
@@ -15,7 +16,12 @@ def _rounded(rate: float | None) -> float | None:
 
 
 def model_status(
-    model: Model, sampler: Sampler | None, cards: Mapping[str, Reading], url: str | None, waiting: int
+    model: Model,
+    sampler: Sampler | None,
+    cards: Mapping[str, Reading],
+    url: str | None,
+    waiting: int,
+    kept: list[Saved],
 ) -> ModelStatus:
     run, pid = model.current, model.unit.pid
     launch = run.launch if run else model.launch
@@ -52,6 +58,8 @@ def model_status(
         slots=slots,
         queued=sample.queued,
         waiting=waiting,
+        kept_contexts=len(kept),
+        kept_bytes=sum(saved.size for saved in kept),
         counters=_counters(model.tally.totals()),
         context_size=slots[0]["context_size"] if slots else placement.context if placement else None,
         layers=placement.layers if placement else None,
@@ -73,6 +81,9 @@ def _counters(totals: Mapping[str, float]) -> Counters:
         requests=whole("requests") or 0,
         request_errors=whole("request_errors") or 0,
         wait_seconds=round(totals.get("wait_seconds", 0), 3),
+        contexts_reused=whole("contexts_reused") or 0,
+        context_bytes_written=whole("context_bytes_written") or 0,
+        saved_seconds=round(totals.get("saved_seconds", 0), 1),
         prompt_tokens=whole("prompt_tokens"),
         prompt_seconds=totals.get("prompt_seconds"),
         generated_tokens=whole("generated_tokens"),

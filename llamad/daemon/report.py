@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from llamad.control.types import ModelStatus, Status
+from llamad.daemon.context_store import ContextStore
 from llamad.daemon.events import Events
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.model_report import model_status
@@ -30,9 +31,11 @@ _LOADING_SECONDS = 0.5
 
 
 class Report:
-    def __init__(self, state: State, ledger: Ledger, events: Events, samplers: Samplers, sessions: Sessions) -> None:
+    def __init__(
+        self, state: State, ledger: Ledger, events: Events, samplers: Samplers, sessions: Sessions, store: ContextStore
+    ) -> None:
         self._state, self._ledger, self._events = state, ledger, events
-        self._samplers, self._sessions = samplers, sessions
+        self._samplers, self._sessions, self._store = samplers, sessions, store
         self._cpu = host.CpuMeter()
         self._cards: list[Card] = []
         self._readings: dict[str, Reading] = {}
@@ -99,7 +102,7 @@ class Report:
     def model(self, model: Model) -> ModelStatus:
         launch = model.current.launch if model.current else model.launch
         url, (waiting, _) = self._state.url(launch) if launch else None, self._sessions.waiting(model.name)
-        return model_status(model, self._samplers.of(model), self._readings, url, waiting)
+        return model_status(model, self._samplers.of(model), self._readings, url, waiting, self._store.of(model.name))
 
     async def _read_cards(self) -> None:
         try:

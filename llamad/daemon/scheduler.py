@@ -43,12 +43,15 @@ class Scheduler:
                 self._asking.pop(model.name, None)
 
     async def wait_until_released(self, name: str, seconds: float) -> bool:
-        """Whether no gateway holds it any more."""
+        """Whether a model that is stopping may end: no gateway holds it any more, and its contexts are saved."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self._sessions.is_leased(name):
                     await asyncio.sleep(0.005)
-        return not self._sessions.is_leased(name)
+                if saving := self._demand.last_words(self._state.model(name)):
+                    await asyncio.wait([saving])
+                return True
+        return False
 
     async def run(self) -> None:
         while True:
@@ -162,7 +165,7 @@ class Scheduler:
             self._sessions.refuse(name, 503, code, f"{name} cannot start: {reason}")
         for name, for_whom in plan.stop.items():
             log.info("%s: stopping it %s", name, f"to make room for {for_whom}" if for_whom else "because it is idle")
-            self._demand.stop(model_of(name))
+            self._demand.stop(model_of(name), is_evicted=bool(for_whom))
         if plan.start:
             self._cleared_at[plan.start] = time.monotonic()
             if plan.start in self._asking:

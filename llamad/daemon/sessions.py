@@ -11,6 +11,7 @@ from typing import Any
 
 from llamad.control.leases import DRAIN, LEASES, Denial, Lease, Orders, Route, Table, Usage, key_digest
 from llamad.control.types import RequestRecord
+from llamad.daemon.contexts import Contexts
 from llamad.daemon.runner import Phase
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.varlink import Peer, Service, standard_error
@@ -33,8 +34,8 @@ class _Session:
 
 
 class Sessions:
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, contexts: Contexts) -> None:
+        self._state, self._contexts = state, contexts
         self._sessions: dict[str, _Session] = {}
         self._ids = itertools.count(1)
         self._served: dict[str, Run] = {}  # the run of each model that has had a lease
@@ -82,6 +83,7 @@ class Sessions:
         for record in requests:
             if model := self._state.models.get(record["model"]):
                 self.recent.append(record)
+                self._contexts.note(model, record, is_idle=not self.active(model.name))
                 model.tally.count("requests")
                 model.tally.count("request_errors", record["status"] >= 500)
                 model.tally.count("wait_seconds", record["wait_seconds"])

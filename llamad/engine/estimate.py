@@ -98,6 +98,12 @@ def _cache(demand: Demand, layer: Layer, cells: int) -> int:
     return min(measured, own) if per_token and all(each.keys for each in demand.shape.layers) else measured
 
 
+def context_bytes(demand: Demand, tokens: int) -> int:
+    """Of one saved slot, without the checkpoints that newer builds add."""
+    one = replace(demand, slots=1, unified=True)
+    return sum(_cache(one, layer, tokens) for layer in demand.shape.layers)
+
+
 def _compute(demand: Demand, cells: int, *, output: bool) -> int:
     """The largest of the steps, since they reuse one buffer. Newer builds need less for the output."""
     shape, batch = demand.shape, min(demand.batch, cells * demand.streams)

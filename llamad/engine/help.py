@@ -13,6 +13,7 @@ class Option:
     off: tuple[str, ...]  # for a switch, the flags that turn it off
     hint: str
     description: str
+    section: str = ""  # the first word of the heading above it
 
     @property
     def arity(self) -> int:
@@ -27,18 +28,21 @@ class Option:
 
 
 def parse_help(text: str) -> list[Option]:
-    entries: list[tuple[list[str], str, list[str]]] = []
+    entries: list[tuple[list[str], str, list[str], str]] = []
+    section = ""
     for line in text.splitlines():
         if match := _ENTRY.fullmatch(line):
-            entries.append((re.split(r", +", match[1]), match[2] or "", [match[3]]))
+            entries.append((re.split(r", +", match[1]), match[2] or "", [match[3]], section))
+        elif line.startswith("----- "):
+            section = line.split()[1]
         elif entries and line.startswith(" "):
             entries[-1][2].append(line)
     options = []
-    for flags, hint, lines in entries:
+    for flags, hint, lines, section in entries:
         description = " ".join(" ".join(lines).split())
         if "has been removed" not in description:  # a stub that only exits 1
             first_off = len(flags) if hint else _first_negation(flags)
-            options.append(Option(tuple(flags[:first_off]), tuple(flags[first_off:]), hint, description))
+            options.append(Option(tuple(flags[:first_off]), tuple(flags[first_off:]), hint, description, section))
     return options
 
 

@@ -17,6 +17,7 @@ class Slot(NamedTuple):
     # Builds up to b9222 give neither.
     filled: int | None = None
     prefilled: int | None = None
+    adapters: object = None  # their scales in its latest request
 
 
 class Metrics(NamedTuple):
@@ -34,6 +35,7 @@ _COUNTERS = {
     "spec_decode_num_draft_tokens_total": "drafted_tokens",
     "spec_decode_num_accepted_tokens_total": "accepted_tokens",
 }
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 COUNTER_NAMES = frozenset(_COUNTERS.values())
 
 
@@ -52,11 +54,11 @@ class Server:
         self._timeout = timeout
         self.counters: dict[str, float] = {}  # from the latest answer that had them
 
-    def _get(self, route: str) -> bytes:
+    def _get(self, route: str, post: bytes | None = None) -> bytes:
         connection = http.client.HTTPConnection("localhost")
         try:
             connection.sock = connect(self.endpoint, self._timeout)
-            connection.request("GET", self.endpoint.prefix + route, headers=self._headers)
+            connection.request("POST" if post else "GET", self.endpoint.prefix + route, post, self._headers)
             response = connection.getresponse()
             body = response.read(16 << 20)
         except (TimeoutError, BlockingIOError) as error:  # the second is a Unix socket whose backlog is full
@@ -66,7 +68,7 @@ class Server:
         finally:
             connection.close()
         if response.status != 200:
-            raise NoAnswer(route)
+            raise NoAnswer(f"{route} gave {response.status}")
         return body
 
     def health(self) -> None:
@@ -85,7 +87,7 @@ class Server:
     def slots(self) -> list[Slot]:
         try:
             return [_slot(slot) for slot in json.loads(self._get("/slots"))]
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        except _UNREADABLE as error:
             raise NoAnswer("/slots") from error
 
     def metrics(self) -> Metrics:
@@ -93,6 +95,20 @@ class Server:
         found = {name.decode(): float(value) for name, value in rows}
         self.counters = {ours: found[theirs] for theirs, ours in _COUNTERS.items() if theirs in found}
         return Metrics(int(found.get("requests_processing", 0)), int(found.get("requests_deferred", 0)), self.counters)
+
+    def adapters(self) -> object:
+        try:
+            return _scales(json.loads(self._get("/lora-adapters")))
+        except _UNREADABLE as error:
+            raise NoAnswer("/lora-adapters") from error
+
+    def move_slot(self, slot: int, action: str, name: str) -> int:
+        """Save, restore or erase it. Returns how many tokens that was."""
+        try:
+            answer = json.loads(self._get(f"/slots/{slot}?action={action}", json.dumps({"filename": name}).encode()))
+            return int(answer[f"n_{action}d"])
+        except _UNREADABLE as error:
+            raise NoAnswer("/slots") from error
 
     def busy(self) -> bool:
         """Whether a stop would cut a request."""
@@ -109,6 +125,10 @@ class Server:
             return isinstance(error, Overdue)
 
 
+def _scales(adapters: list[dict[str, Any]]) -> object:
+    return [(adapter["id"], adapter["scale"]) for adapter in adapters]
+
+
 def _slot(slot: dict[str, Any]) -> Slot:
     token = slot.get("next_token") or {}
     token = token[0] if isinstance(token, list) else token
@@ -123,4 +143,13 @@ def _slot(slot: dict[str, Any]) -> Slot:
         int(slot[key]) if key in slot else None for key in ("n_prompt_tokens", "n_prompt_tokens_processed")
     )
     filled = 0 if slot.get("id_task", -1) == -1 else filled  # it has never been used
-    return Slot(int(slot["id"]), slot.get("id_task"), phase, decoded, int(slot["n_ctx"]), filled, prefilled)
+    return Slot(
+        int(slot["id"]),
+        slot.get("id_task"),
+        phase,
+        decoded,
+        int(slot["n_ctx"]),
+        filled,
+        prefilled,
+        _scales(slot.get("params", {}).get("lora", [])),
+    )

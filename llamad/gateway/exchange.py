@@ -17,8 +17,15 @@ CLIENT_LEFT = 499  # nginx's code
 KEEP_ALIVE_SECONDS = 10
 _RETRY_SECONDS = 30
 _MAX_SENDS = 3
+# The names that llama.cpp's, OpenAI's and Anthropic's replies have for each figure.
+_NAMES = {
+    "prompt": (b"prompt_n", b"prompt_tokens", b"input_tokens"),
+    "cached": (b"cache_n", b"cached_tokens", b"cache_read_input_tokens"),
+    "tokens": (b"predicted_n", b"output_tokens"),
+    "rate": (b"predicted_per_second",),
+}
 _FIGURES = re.compile(
-    rb'"(prompt_n|cache_n|predicted_n|predicted_per_second|prompt_tokens|(?:in|out)put_tokens)": ?([\d.]{1,20})'
+    rb'"(%s)": ?(\d{1,12}(?:\.\d+)?)' % b"|".join(name for names in _NAMES.values() for name in names)
 )
 
 
@@ -74,11 +81,12 @@ class Exchange:
 
     def _record(self, status: int) -> RequestRecord:
         reply = self._reply
-        # The figures are at the end of a reply. In the model's own text, a quote has a backslash before it.
-        found = {name: _number(value) for name, value in _FIGURES.findall(b"".join(reply.tail)[-1500:])}
-        prompt = found.get(b"prompt_n", found.get(b"prompt_tokens", found.get(b"input_tokens")))
-        tokens = found.get(b"predicted_n", found.get(b"output_tokens"))
-        first, rate = reply.first_byte_at, found.get(b"predicted_per_second")
+        # They are at the end of a reply, and some of Anthropic's at its start. In the model's text, quotes are escaped.
+        found = dict(_FIGURES.findall(reply.opening[:700] + b"".join(reply.tail)[-1500:]))
+        prompt, cached, tokens, rate = (
+            next((float(found[name]) for name in names if name in found), None) for names in _NAMES.values()
+        )
+        first = reply.first_byte_at
         if rate is None and tokens and first and len(reply.tail) > 2:
             rate = tokens / max(time.monotonic() - first, 1e-6)
         return RequestRecord(
@@ -89,14 +97,7 @@ class Exchange:
             wait_seconds=round(self._sent_at - self._began, 3),
             first_token_seconds=None if first is None else round(first - self._began, 3),
             prompt_tokens=None if prompt is None else int(prompt),
-            cached_tokens=None if found.get(b"cache_n") is None else int(found[b"cache_n"] or 0),
+            cached_tokens=None if cached is None else int(cached),
             tokens=None if tokens is None else int(tokens),
             tokens_per_second=None if rate is None else round(rate, 1),
         )
-
-
-def _number(text: bytes) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None

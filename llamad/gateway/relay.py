@@ -46,6 +46,7 @@ class Reply:
     early: bool = False  # that head was the gateway's own, to keep a stream alive
     first_byte_at: float | None = None
     tail: deque[bytes] = field(default_factory=lambda: deque(maxlen=4))
+    opening: bytes = b""
     complete: bool = False
 
     def keep_alive(self, comment: str) -> None:
@@ -102,6 +103,7 @@ def forward(endpoint: Endpoint, head: bytes, body: Bytes, reply: Reply) -> None:
         reply.status = status
         reply.wire.send(ours + rest)
         reply.tail.append(rest)
+        reply.opening = rest
         reply.first_byte_at = time.monotonic() if rest else None
         if left is None:
             _stream(server, reply)
@@ -159,7 +161,7 @@ def _stream(server: socket.socket, reply: Reply) -> None:
     source, sink, read, write = server.fileno(), wire.sock.fileno(), os.read, os.write
     is_plain = type(server) is socket.socket
     while data := _receive(server, wire):
-        reply.first_byte_at = reply.first_byte_at or time.monotonic()
+        reply.first_byte_at, reply.opening = reply.first_byte_at or time.monotonic(), reply.opening or data
         wire.send(data)
         keep(data)
         # Once for each token, with the processor's caches cold, so it is little more than its two system calls.

@@ -47,6 +47,8 @@ class Serving:
     drop: list[str] = field(default_factory=list)
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each changes in a route
     embeds: bool = False
+    has_adapters: bool = False
+    context_key: str = ""  # of the options that a saved context depends on; empty if it keeps none
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 import time
 from http.client import HTTPResponse
 from pathlib import Path
@@ -76,10 +77,34 @@ class Bare(Peer):
     close = unload
 
 
+class Floor(Bare):
+    """Also saves its slot before each swap, and restores it after."""
+
+    name = "Bare, saving by hand"
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
+        super().__init__("--slot-save-path", self.folder)
+
+    def load(self, model):
+        if model != self.model:
+            if self.model:
+                self.post("/slots/0?action=save", {"filename": self.model}).read()
+            super().load(model)
+            if (self.folder / model).exists():
+                self.post("/slots/0?action=restore", {"filename": model}).read()
+
+    def chat(self, *arguments, **more):
+        return super().chat(*arguments, id_slot=0, **more)
+
+
 class Llamad(Peer):
     name, port = "llamad", 9930
 
-    def __init__(self, settings=""):
+    def __init__(self):
+        self.configure()
+
+    def configure(self, settings=""):
         for name in "ab":
             text = f'model = "{MODEL}"\n{settings}[server]\nctx-size = {CONTEXT}\nthreads = 1\n'
             (CONFIG / f"{name}.toml").write_text(text)

@@ -213,7 +213,7 @@ class Host:
             systemctl stop llamad
             systemctl reset-failed
             rm -rf /etc/systemd/system/llamad@* /etc/systemd/system/*.wants/llamad@* /var/lib/llamad/* /etc/llama.cpp
-            rm -rf /var/lib/llamad/.defaults /run/llamad/counters /run/systemd/system/llamad@*
+            rm -rf /var/lib/llamad/.defaults /run/llamad/counters /run/llamad/paused.json /run/systemd/system/llamad@*
             systemctl daemon-reload
             systemctl start llamad
             """

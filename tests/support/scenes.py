@@ -8,6 +8,8 @@ from llamad.control.client import CallError
 from llamad_top.link import Link
 
 GIB = 1 << 30
+_COUNTED = ["starts", "failures", "requests", "request_errors", "wait_seconds"]
+_COUNTED += ["contexts_reused", "context_bytes_written", "saved_seconds"]
 NOON = 1_800_000_000
 
 
@@ -26,7 +28,7 @@ def slot(number, phase="idle", filled=0, decoded=0, rate=None):
 def model(name, state="idle", port=8080, **more):
     running = state not in ("stopped", "failed", "invalid")
     counters = dict.fromkeys(["prompt_tokens", "prompt_seconds", "generated_tokens", "generated_seconds"])
-    counters |= dict.fromkeys(["cached_tokens", "drafted_tokens", "accepted_tokens"]) | {"starts": 1, "failures": 0}
+    counters |= dict.fromkeys(["cached_tokens", "drafted_tokens", "accepted_tokens"]) | dict.fromkeys(_COUNTED, 0)
     found = dict.fromkeys(["kind", "load_progress", "problem", "outdated", "pid", "queued", "vram_bytes", "ram_bytes"])
     found |= dict.fromkeys(["locked_bytes", "tokens_per_second", "prefill_tokens_per_second"])
     found |= {
@@ -34,6 +36,8 @@ def model(name, state="idle", port=8080, **more):
         "state": state,
         "restart_pending": False,
         "waiting": 0,
+        "kept_contexts": 0,
+        "kept_bytes": 0,
         "url": f"http://127.0.0.1:{port}/v1",
         "slots": [],
     }
@@ -70,7 +74,8 @@ def _busy(tick, **more):
     rate = round(41 + 6 * math.sin(tick / 3), 1) if tick % 20 > 3 else 0
     slots = [slot(0, "decode", 9120, 412, rate), slot(1, "prefill", 30100, rate=1180.5), slot(2, filled=2200), slot(3)]
     counters = {"prompt_tokens": 52000, "prompt_seconds": 44.0, "generated_tokens": 9100, "generated_seconds": 215.0}
-    counters |= {"cached_tokens": 98000, "drafted_tokens": 800, "accepted_tokens": 570, "starts": 1, "failures": 0}
+    counters |= {"cached_tokens": 98000, "drafted_tokens": 800, "accepted_tokens": 570} | dict.fromkeys(_COUNTED, 0)
+    counters |= {"contexts_reused": 4, "context_bytes_written": 5 * GIB, "saved_seconds": 38.2}
     rates = {"tokens_per_second": rate, "prefill_tokens_per_second": 1180.5}
     return model("qwen", "busy", slots=slots, queued=2, counters=counters, locked_bytes=3 * GIB, **rates, **more)
 

@@ -4,6 +4,7 @@ import math
 import os
 
 import gguf
+import numpy
 
 from llamad.engine.gguf import read_header
 from llamad.engine.shape import shape_of
@@ -127,6 +128,15 @@ def unfollowed(path):
     block = {name: size for name, size in block.items() if name != "attn_norm"}
     block |= dict.fromkeys(["post_attention_norm", "post_ffw_norm"], (256,))
     return _write(path, "exaone4", _heads(4, 2, 64, 512), lambda _: block, layers=64, width=256)
+
+
+def with_weights(path):
+    """Fills the hole with small random numbers, so that what the model says depends on all of its context."""
+    chance = numpy.random.default_rng(1)
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        values = chance.normal("norm" in tensor.name, 0.08, tensor.shape[::-1].astype(int)).astype(numpy.float32)
+        tensor.data[...] = gguf.quantize(-abs(values) if "ssm_a" in tensor.name else values, tensor.tensor_type)
+    return path
 
 
 def shape(path):

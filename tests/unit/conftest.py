@@ -1,5 +1,7 @@
 """Real builds, run as plain processes. These tests need no root."""
 
+import http.client
+import json
 import os
 import shutil
 import subprocess
@@ -11,6 +13,7 @@ import pytest
 
 from demo import downloads
 from tests.support import models
+from tests.support.hosts import SMALL
 from tests.support.waiting import free_port, wait_for
 
 
@@ -65,3 +68,30 @@ def pit():
         pit.daemon.wait()
         assert "Traceback" not in (pit.root / "daemon.log").read_text()
     shutil.rmtree(pit.root)
+
+
+@pytest.fixture
+def lab(pit):
+    """With ways to call its gateway."""
+
+    def model(name, top="", server=""):
+        pit.write(name, top + SMALL + server, downloads.small_model())
+
+    def call(path, body=None, method=None, headers=None, connection=None):
+        connection = connection or http.client.HTTPConnection("127.0.0.1", pit.port, timeout=60)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode(errors="replace")
+
+    def complete(name, tokens=2, **options):
+        return call(
+            "/v1/completions", {"model": name, "prompt": "Once", "max_tokens": tokens, "ignore_eos": True}, **options
+        )
+
+    def status(name=None):
+        found = json.loads(pit.llamad("status", "--json").stdout)
+        return next(model for model in found["models"] if model["name"] == name) if name else found
+
+    pit.model, pit.call, pit.complete, pit.status = model, call, complete, status
+    return pit

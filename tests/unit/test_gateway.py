@@ -15,39 +15,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demo import downloads
 from llamad.gateway import routing
 from llamad.gateway.wire import Request
-from tests.support.hosts import SMALL
 from tests.support.waiting import free_port, wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 EMBEDS = 'embeddings = true\npooling = "mean"\n'
-
-
-@pytest.fixture
-def lab(pit):
-    def model(name, top="", server=""):
-        pit.write(name, top + SMALL + server, downloads.small_model())
-
-    def call(path, body=None, method=None, headers=None, connection=None):
-        connection = connection or http.client.HTTPConnection("127.0.0.1", pit.port, timeout=60)
-        data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
-        reply = connection.getresponse()
-        return reply.status, reply.read().decode(errors="replace")
-
-    def complete(name, tokens=2, **options):
-        return call(
-            "/v1/completions", {"model": name, "prompt": "Once", "max_tokens": tokens, "ignore_eos": True}, **options
-        )
-
-    def status(name=None):
-        found = json.loads(pit.llamad("status", "--json").stdout)
-        return next(model for model in found["models"] if model["name"] == name) if name else found
-
-    pit.model, pit.call, pit.complete, pit.status = model, call, complete, status
-    return pit
 
 
 def test_the_official_clients(lab):

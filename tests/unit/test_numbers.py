@@ -59,8 +59,6 @@ def test_counters_add_up_over_restarts_and_never_fall(runs):
 
 def test_metrics_are_labelled_and_leave_out_what_is_not_known():
     status = scenes.two_cards(5)
-    for model in status["models"]:
-        model["counters"] |= {"requests": 0, "request_errors": 0, "wait_seconds": 0}
     status["gpus"][0]["name"] = 'a "card"\n\\'
     samples = [
         sample for family in text_string_to_metric_families(exposition(status).decode()) for sample in family.samples

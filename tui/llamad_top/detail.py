@@ -33,6 +33,10 @@ def facts(model: ModelStatus, width: int) -> list[Text]:
         f"cache hits {cached} · drafts accepted {_share(counted['accepted_tokens'], counted['drafted_tokens'])}",
         f"average {decode} tok/s · prefill {prefill}",
     ]
+    if counted["context_bytes_written"]:
+        kept = f"{model['kept_contexts']} kept" + f" ({text.size(model['kept_bytes'])})" * bool(model["kept_bytes"])
+        written = text.size(counted["context_bytes_written"])
+        rows.append(f"contexts: {kept} · {written} written · {counted['saved_seconds']:.0f} s saved")
     return [part for row in rows if row for part in folded(row, "", width)]
 
 

@@ -1,0 +1,53 @@
+"""Whether a model keeps its contexts across a swap, and what a saved one is tied to."""
+
+from collections.abc import Mapping
+
+from llamad.compiler.memory import digest
+from llamad.config.model import ModelConfig
+from llamad.engine.build import Build
+from llamad.engine.demand import Demand
+from llamad.plan.launch import Serving
+from llamad.plan.pinning import MASKS
+from llamad.problems import Problem
+
+# These leave the cache of a given prompt as it is, and so do the sampling options. Any other is taken to change it.
+_HARMLESS = frozenset(
+    """
+    alias host port api-prefix api-key-file ssl-key-file ssl-cert-file cors-origins metrics slots webui timeout
+    threads threads-batch threads-http batch-size ubatch-size n-predict cache-ram sleep-idle-seconds warmup
+    fit fit-target fit-ctx ctx-size n-gpu-layers tensor-split main-gpu device cpu-moe n-cpu-moe mlock mmap load-mode
+    chat-template chat-template-file chat-template-kwargs jinja reasoning reasoning-format reasoning-budget
+    reasoning-effort log-verbose log-verbosity log-file
+    """.split()  # noqa: SIM905
+)
+
+
+def keeps_contexts(
+    config: ModelConfig, options: Mapping[str, str], build: Build, serving: Serving, problems: list[Problem]
+) -> bool:
+    asked = config["keep-context"]
+    obstacles = {
+        "`slot-save-path` is set": "slot-save-path" in options,
+        "`slots` is off": options.get("slots") == "false",
+        "the weights behind `hf` can change unseen": bool(config["hf"]),
+        "an embedder has no conversations": serving.embeds,
+        "this build cannot save a slot": "slot-save-path" not in build,
+    }
+    obstacle = next((text for text, holds in obstacles.items() if holds), None)
+    if asked and obstacle:
+        problems.append(config.entry("keep-context").problem(f"`keep-context` has no effect: {obstacle}", fatal=False))
+    return not obstacle and (not config["port"] if asked is None else asked)
+
+
+def context_key(options: Mapping[str, str], env: Mapping[str, str], build: Build, demand: Demand | None) -> str:
+    """Of the options. The files, the binary among them, are added as they were when the server started."""
+    # A model with two sets of RoPE factors picks one by the size of its context.
+    is_sized = not demand or any(name.startswith("rope_factors_long") for name in demand.shape.tensors)
+    telling = {
+        key: value
+        for key, value in options.items()
+        if (key == "ctx-size" and is_sized)
+        or not (key in _HARMLESS or (key in build and build.options[key].section == "sampling"))
+    }
+    variables = {name: value for name, value in env.items() if name not in (*MASKS, *build.variables)}
+    return digest(sorted(telling.items()), sorted(variables.items()))

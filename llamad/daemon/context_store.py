@@ -1,0 +1,135 @@
+"""Saved contexts, in RAM or on disk, within their limits.
+
+They are conversations. Their folders are root's, so a server can neither list them nor make a file there, and a file
+is its server's own only for the length of one save or restore. So no client can name one.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamad.daemon.state import State
+from llamad.generated import CONTEXTS_TAG, write
+
+# A tenth of a file system stays free, or this much.
+_SPARE_BYTES = 2 << 30
+
+
+@dataclass(eq=False)
+class Saved:
+    model: str
+    key: str
+    in_ram: bool
+    name: str = field(default_factory=lambda: secrets.token_hex(16))
+    tokens: int = 0
+    size: int = 0
+    at: float = field(default_factory=time.time)
+    cost: float = 0  # the seconds for which requests have waited on its account
+    # Where a running server has the same: its invocation, the slot, and that slot's request.
+    twin: tuple[str, int, int | None] | None = None
+
+
+class ContextStore:
+    def __init__(self, state: State) -> None:
+        self._state, self._layout = state, state.layout
+        self._index, self._written_file = self._layout.runtime / "contexts.json", self._layout.state / ".written.json"
+        self.saved: list[Saved] = []  # the oldest first
+        self._written: list[tuple[float, int]] = []  # to disk, in the last day
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            self.saved = [Saved(**row | {"twin": None}) for row in json.loads(self._index.read_bytes())]
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            self._written = [(float(at), int(size)) for at, size in json.loads(self._written_file.read_bytes())]
+        # What a reboot or a killed daemon left.
+        known = {self._path(saved) for saved in self.saved}
+        for path in [*self._layout.state.glob("*/contexts/*"), *self._layout.ram_contexts("").glob("*/*")]:
+            if path not in known and path.name != CONTEXTS_TAG:
+                path.unlink(missing_ok=True)
+        for path in known:
+            with contextlib.suppress(OSError):
+                os.chown(path, os.geteuid(), -1)
+
+    def _path(self, saved: Saved) -> Path:
+        return (self._layout.ram_contexts if saved.in_ram else self._layout.contexts)(saved.model) / saved.name
+
+    def of(self, model: str) -> list[Saved]:
+        return [saved for saved in self.saved if saved.model == model]
+
+    def ram_bytes(self) -> int:
+        return sum(saved.size for saved in self.saved if saved.in_ram)
+
+    def prepare(self, model: str) -> None:
+        """Before its start, so that its sandbox gets the folder."""
+        with contextlib.suppress(OSError):
+            self._layout.ram_contexts("").mkdir(mode=0o711, exist_ok=True)
+            self._layout.ram_contexts(model).mkdir(mode=0o711, exist_ok=True)
+
+    def has_room(self, model: str, size: int, *, in_ram: bool) -> bool:
+        limits, on_disk = self._state.host, self._layout.contexts(model)
+        folder = self._layout.ram_contexts(model) if in_ram else on_disk
+        try:
+            total, _, free = shutil.disk_usage(folder)
+            if in_ram and folder.stat().st_dev == on_disk.stat().st_dev:  # `llamad run` with no XDG_RUNTIME_DIR
+                return False
+        except OSError:
+            return False
+        self._written = [entry for entry in self._written if entry[0] > time.time() - 86400]
+        is_spent = not in_ram and sum(size for _, size in self._written) + size > limits["disk-writes"]
+        return size <= limits["max-size"] and not is_spent and free - size >= min(total // 10, _SPARE_BYTES)
+
+    @contextlib.contextmanager
+    def lent(self, saved: Saved, uid: int) -> Iterator[str]:
+        """Yields the name under which the server finds the file. Raises OSError."""
+        path, link = self._path(saved), self._layout.contexts(saved.model) / saved.name
+        handle = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+        try:
+            os.fchown(handle, uid, -1)
+            if saved.in_ram:
+                link.symlink_to(path)
+            yield saved.name
+        finally:
+            os.fchown(handle, os.geteuid(), -1)  # its user is a throw-away one, whose number another may get
+            os.fchmod(handle, 0o600)
+            os.close(handle)
+            if saved.in_ram:
+                link.unlink(missing_ok=True)
+
+    def size_now(self, saved: Saved) -> int:
+        try:
+            return self._path(saved).stat().st_size
+        except OSError:
+            return 0
+
+    def note_written(self, size: int) -> None:
+        """By the hour, so that the list stays short."""
+        hour = time.time() // 3600 * 3600 + 3600
+        earlier = self._written.pop()[1] if self._written and self._written[-1][0] == hour else 0
+        self._written.append((hour, earlier + size))
+        with contextlib.suppress(OSError):
+            write({self._written_file: (json.dumps(self._written), 0o600)})
+
+    def add(self, saved: Saved) -> None:
+        self.saved.append(saved)
+        self.make_room(0)
+        self._record()
+
+    def make_room(self, size: int) -> None:
+        while self.saved and sum(saved.size for saved in self.saved) + size > self._state.host["max-size"]:
+            self.drop(self.saved[0])
+
+    def drop(self, saved: Saved) -> None:
+        with contextlib.suppress(OSError):
+            self._path(saved).unlink()
+        if saved in self.saved:
+            self.saved.remove(saved)
+            self._record()
+
+    def _record(self) -> None:
+        with contextlib.suppress(OSError):
+            write({self._index: (json.dumps(self.saved, default=vars), 0o600)})
+        self._state.notify()

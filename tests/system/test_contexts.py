@@ -1,0 +1,81 @@
+"""Warm swaps in the real sandbox."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from tests.support import shapes
+from tests.support.hosts import MODEL, SMALL
+from tests.support.waiting import wait_for
+
+PROMPT = random.Random(1).choices(range(3, 280), k=2600)
+
+
+def go_on(host, prompt, name="a", port=9930):
+    body = {
+        "model": name,
+        "prompt": prompt,
+        "n_predict": 6,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_tokens": True,
+    }
+    reply = host.http(port, "/completion", body | {"grammar": "root ::= [a-z ]+"})
+    return reply["tokens"], reply["timings"]["cache_n"]
+
+
+def two_models(host, top="", model=MODEL):
+    host.configure("a", f"{top}[server]\nctx-size = 4096\nthreads = 1\n", model)
+    host.configure("b", SMALL)
+    host.write("/etc/llamad/llamad.toml", "[limits]\nmax-loaded = 1\n")
+    host.sh("systemctl reload llamad")
+
+
+def test_a_saved_conversation_is_private_and_outlives_the_daemon(host):
+    two_models(host)
+    go_on(host, PROMPT[:200])
+    go_on(host, [5], "b")
+    (file,) = host.sh("find /run/llamad/contexts /var/lib/llamad/*/contexts -type f ! -name '*.TAG'").split()
+    assert host.sh(f"stat -c '%U %a' {file}; stat -f -c %T {file}").split() == ["root", "600", "tmpfs"]
+    assert host.run(f"cat {file}", user="alice").returncode and host.inside("b", f"ls {file}").returncode
+    host.sh("systemctl restart llamad")
+    assert go_on(host, [*PROMPT[:200], 7])[1] == 200
+
+    # Even where the route is open, a client can neither make a file nor find one.
+    host.write("/etc/llamad/llamad.toml", "[limits]\nmax-loaded = 1\n[gateway]\nallow-changes = true\n")
+    body = json.dumps({"model": "a", "filename": "mine"})
+    host.run(f"systemctl reload llamad; sleep 0.2; curl -s '127.0.0.1:9930/slots/0?action=save' -d '{body}'")
+    assert not host.sh("find /run/llamad /var/lib/llamad -name mine")
+    assert host.inside("a", "ls /var/lib/llamad/a/contexts || ls /run/llamad/contexts/a").returncode
+    go_on(host, [5], "b")
+    assert host.status("a")["kept_contexts"] == 1
+    host.sh("rm /etc/llamad/a.toml")
+    wait_for(lambda: not host.sh("find /run/llamad/contexts /var/lib/llamad -path '*/a/*'"))
+
+
+@pytest.mark.parametrize("kind", [None, shapes.sliding_window, shapes.hybrid], ids=["dense", "window", "hybrid"])
+def test_the_newest_build_goes_on_as_if_it_had_never_stopped(forky, kind):
+    if kind:
+        shapes.with_weights(kind(Path(f"/proc/{forky.pid}/root/srv/kind.gguf")))
+    two_models(forky, model="/srv/kind.gguf" if kind else MODEL)
+    prompt, outcomes = PROMPT if kind else PROMPT[:200], []
+    for swaps in (True, False):
+        following = [*prompt, *go_on(forky, prompt)[0], 7, 8, 9]
+        if swaps:
+            go_on(forky, [5], "b")
+        outcomes.append(go_on(forky, following))
+        forky.sh("sleep 0.3; systemctl stop llamad@a")
+    assert outcomes[0] == outcomes[1] and outcomes[0][1] > len(prompt)
+
+
+def test_on_its_own_port_it_takes_asking_and_then_survives_an_edit(forky):
+    two_models(forky, "port = 8080\n")
+    assert "slot-save-path" not in forky.sh("llamad show a")
+    two_models(forky, "port = 8080\nkeep-context = true\n")
+    forky.sh("systemctl start llamad@a")
+    go_on(forky, PROMPT[:200], port=8080)
+    forky.sh("echo 'temp = 0.1' >>/etc/llamad/a.toml")
+    wait_for(lambda: (found := forky.status("a"))["counters"]["starts"] == 2 and found["state"] == "idle")
+    assert go_on(forky, [*PROMPT[:200], 7], port=8080)[1] == 200
