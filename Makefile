@@ -15,7 +15,7 @@ demo: $(READY)
 
 test: lint
 	@tools/need $(DEB_TOOLS) $(REPO_TOOLS) $(HOST_TOOLS) || echo "The system tests cannot run without them."
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest --numprocesses 2 $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

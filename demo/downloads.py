@@ -1,7 +1,10 @@
 """A real llama-server and a real model, fetched once into the user's cache."""
 
 import asyncio
+import contextlib
+import fcntl
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from demo.convert import convert
@@ -10,11 +13,21 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "llamad
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@contextlib.contextmanager
+def alone(task: str) -> Iterator[None]:
+    """Tests run side by side, and each may be the first to need a thing."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f".{task}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def conda_server(build: int) -> Path:
     """conda-forge's CPU build with this number."""
     return conda_package(f"llama.cpp =={build} cpu*", f"b{build}") / "bin/llama-server"
 
 
+@alone("conda")
 def conda_package(spec: str, folder: str) -> Path:
     import rattler
 
@@ -32,6 +45,7 @@ def conda_package(spec: str, folder: str) -> Path:
     return prefix
 
 
+@alone("model")
 def small_model() -> Path:
     import huggingface_hub
 

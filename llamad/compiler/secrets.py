@@ -66,7 +66,7 @@ def _usable_keys(lines: list[str], entry: Entry, problems: list[Problem]) -> lis
     keys = [line.strip() for line in lines if line.strip()]
     if not keys:
         fix = "put one key on each line; `openssl rand -hex 24` makes one"
-        problems.append(entry.problem(f"`{entry.key}` holds no key, so the server would be open to all", fix))
+        problems.append(entry.problem(f"`{entry.key}` holds no key", fix))
     elif not all(key.isprintable() and not key.startswith("#") for key in keys):
         problems.append(entry.problem("a key starts with # or holds a control character", "choose another key"))
     return keys

@@ -52,11 +52,11 @@ class Admission:
             model.own_start = False
 
     async def _admit(self, model: Model) -> Launch | None:
-        await self._refresh(model)
+        await self._sync.refresh_mounted(model, self._runner)
         if self._is_ending(model):  # this start follows a stop that has not finished
             while self._is_ending(model):
                 await self._state.next_change().wait()
-            await self._refresh(model)
+            await self._sync.refresh_mounted(model, self._runner)
         if model.alive:
             return None
         try:
@@ -118,11 +118,6 @@ class Admission:
 
     def _is_ending(self, model: Model) -> bool:
         return model.unit.phase is Phase.STOPPING or (model.current is not None and model.acting_on is model.current)
-
-    async def _refresh(self, model: Model) -> None:
-        await self._sync.refresh(model.name)
-        if model.compiled and model.compiled.missing and await self._runner.mount(model.compiled.missing):
-            await self._sync.refresh(model.name)
 
     async def _check(self, model: Model) -> None:
         if not model.config and (model.removing or not model.launch):

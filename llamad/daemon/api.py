@@ -89,7 +89,9 @@ class ControlApi:
         model = await self._model(name)
         if verb == "restart" or (verb == "start" and not model.alive):
             self._generator.set_rejection(model, None)  # settings that were rolled back get another try
-        if verb != "stop":
+        if verb == "stop":
+            self._pause.forget(name)
+        else:
             if self._state.paused:
                 raise CallError(f"{INTERFACE}.Failed", {"name": name, "reason": PAUSED})
             self._state.set_kind(model, on_demand=False)

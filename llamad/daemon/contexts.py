@@ -155,6 +155,8 @@ class Contexts:
                     return
                 with contextlib.suppress(NoAnswer):
                     self._state.count(model, stay.run.invocation, (await in_thread(server.metrics)).counters)
+                if launch.serving.has_adapters and await in_thread(server.adapters) != stay.adapters:
+                    return
                 if key and key == _key(model.deferred or model.launch):
                     slots = await in_thread(server.slots)
                     for slot in sorted(filter(_was_used, slots), key=lambda slot: slot.task or 0):
@@ -172,9 +174,7 @@ class Contexts:
             if saved.twin and saved.twin[:2] == twin[:2]:  # the slot has moved on since
                 self._store.drop(saved)
         # A request can ask for other scales of the adapters, and a saved slot does not say which it had.
-        if not (demand := model.request and model.request.demand) or (
-            launch.serving.has_adapters and slot.adapters != stay.adapters
-        ):
+        if not (demand := model.request and model.request.demand) or slot.adapters not in ([], stay.adapters):
             return
         worked = sum(model.tally.latest.get(name, 0) for name in ("prompt_tokens", "generated_tokens"))
         tokens = min(int(worked) + stay.tokens, slot.context) if slot.filled is None else slot.filled

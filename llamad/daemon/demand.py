@@ -13,7 +13,7 @@ from llamad.daemon.state import Model, Run, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine import life
-from llamad.engine.server import NoAnswer, Server
+from llamad.engine.server import Server
 from llamad.hardware import host
 from llamad.problems import summary
 
@@ -21,6 +21,8 @@ from llamad.problems import summary
 _CHECKED_SECONDS = 1
 # For this long after a failed load, requests get its cause, and no healthy model makes way for another try.
 FAILED_SECONDS = 60
+# It has nothing to finish, and now and then it hangs on SIGTERM.
+_GRACE_SECONDS = 0.3
 
 
 class OnDemand:
@@ -30,7 +32,8 @@ class OnDemand:
         self._starts: dict[Model, asyncio.Task[None]] = {}
         self._stops: dict[Model, asyncio.Task[None]] = {}
         self._checks: dict[Model, tuple[float, asyncio.Task[None]]] = {}
-        self._failed: dict[Model, tuple[float, str, str]] = {}  # when, which version, and why
+        self._checked: set[Model] = set()
+        self._unstartable: dict[Model, tuple[float, str]] = {}  # when systemd could not be asked, and why
         self._read_ahead: tuple[Model, float] | None = None
 
     def is_starting(self, model: Model) -> bool:
@@ -39,31 +42,38 @@ class OnDemand:
     def is_stopping(self, model: Model) -> bool:
         return model in self._stops
 
-    def is_checked(self, model: Model) -> bool:
-        """Nothing makes way for a model before its files and cards have been looked at. This begins to."""
-        then, check = self._checks.get(model, (0, None))
-        if not check or (check.done() and time.monotonic() - then > _CHECKED_SECONDS):
-            self._checks[model] = (time.monotonic(), spawn(self._check(model)))
-            return bool(check) and time.monotonic() - then < 10 * _CHECKED_SECONDS
-        return check.done() or time.monotonic() - then > _CHECKED_SECONDS or model.stuck
+    def checked(self, wanted: list[Model]) -> list[Model]:
+        """Nothing makes way for a model before its files and cards have been looked at. This begins to, and goes on."""
+        self._checks = {model: check for model, check in self._checks.items() if model in wanted}
+        self._checked &= set(wanted)
+        for model in wanted:
+            then, check = self._checks.get(model, (0, None))
+            if not check or (check.done() and time.monotonic() - then > _CHECKED_SECONDS):
+                self._checks[model] = (time.monotonic(), spawn(self._check(model)))
+        return [model for model in wanted if model in self._checked or model.stuck]
 
     async def _check(self, model: Model) -> None:
-        await self._sync.refresh(model.name)
-        asyncio.get_running_loop().call_soon(self._state.notify)  # once this task is done
+        await self._sync.refresh_mounted(model, self._runner)
+        await model.cause()  # of a start that has just failed
+        self._checked.add(model)
+        self._state.notify()
 
     def trouble(self, model: Model) -> str | None:
         launch, compiled = model.launch, model.compiled
-        if not launch or model.stuck or not (compiled and (compiled.launch or model.kept or compiled.missing)):
+        if not launch or model.stuck or not (compiled and (compiled.launch or model.kept)):
             return summary(model.problems) or model.problem() or "its file is still being read"
         if compiled.card_fault:
             return compiled.card_fault
         if not launch.serving.on_demand:
             return f"it has on-demand = false; `llamad start {model.name}` starts it"
-        then, version, cause = self._failed.get(model, (0, "", ""))
-        is_recent = (
-            version == launch.version and time.monotonic() - then < FAILED_SECONDS and not model.last_used > then
-        )
-        return cause if is_recent else None
+        run, now = model.latest, time.monotonic()
+        if model.failure and run and not run.loaded_at and run.launch.version == launch.version:
+            # What the ledger or a taken port has refused may be possible a moment later.
+            is_passing = model.refusal and not model.crashes
+            if now - model.failed_at < (_CHECKED_SECONDS if is_passing else FAILED_SECONDS):
+                return model.failure
+        then, cause = self._unstartable.get(model, (0, ""))
+        return cause if now - then < _CHECKED_SECONDS else None
 
     def start(self, model: Model, *, pinned: bool) -> None:
         self._state.set_kind(model, on_demand=not pinned)
@@ -72,15 +82,13 @@ class OnDemand:
 
     async def _start(self, model: Model) -> None:
         try:
-            cause = None if await self._runner.start_again(model.name) else await model.cause()
+            await self._runner.start_again(model.name)
         except RunnerError as error:
-            cause = str(error)
+            self._unstartable[model] = (time.monotonic(), str(error))
         finally:
             del self._starts[model]
             model.own_start = False
-        if cause and model.launch and not model.unit.queued:  # else it was cancelled, or systemd tries again
-            self._failed[model] = (time.monotonic(), model.launch.version, cause)
-        self._state.notify()
+            self._state.notify()
 
     def stop(self, model: Model, *, is_evicted: bool) -> None:
         self._stops[model] = spawn(self._stop(model, is_evicted))
@@ -94,11 +102,10 @@ class OnDemand:
                 return
             if run and pid and not run.launch.endpoint.port:
                 server = Server(run.launch.endpoint, run.launch.api_key, timeout=0.5)
-                with contextlib.suppress(NoAnswer):
-                    await in_thread(lambda: server.asleep() or server.metrics())
-                self._state.count(model, run.invocation, server.counters)
-                run.stopped_on_purpose = True
-                spawn(in_thread(life.drain_and_end, server, pid, 0))
+                if not await in_thread(server.busy):  # root may be using its socket
+                    self._state.count(model, run.invocation, server.counters)
+                    run.stopped_on_purpose = True
+                    spawn(in_thread(life.end, pid, _GRACE_SECONDS))
             await self._runner.stop_if_running(model.name)
         except RunnerError:
             await asyncio.sleep(0.5)

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _SOCKET, _SERVICE = "llamad-gateway.socket", "llamad-gateway.service"
 _IN_THE_UNIT = [Endpoint("127.0.0.1", 9930)]
 _RETRY_SECONDS = 5
+_IP_FREEBIND = 15
 
 
 def _written(endpoint: Endpoint) -> str:
@@ -35,27 +36,19 @@ class Doors(Protocol):
 
 
 async def keep_listening(state: State, doors: Doors) -> None:
-    applied = None
     while True:
-        changed, wanted = state.next_change(), state.gateway.listen
-        if wanted != applied:
-            is_listening = await doors.listen(wanted)
-            applied, places = wanted if is_listening else None, ", ".join(map(_written, wanted))
-            problem = (
-                f"the gateway cannot listen on {places}; stop the program that does, or change `listen` under [gateway]"
-            )
-            if not is_listening and not state.gateway_problem:
-                log.error("%s", problem)
-            if state.gateway_problem != (None if is_listening else problem):
-                state.gateway_problem = None if is_listening else problem
-                state.notify()
-                changed = state.next_change()
-        while state.gateway.listen == wanted:
-            try:
-                await asyncio.wait_for(changed.wait(), None if applied is not None else _RETRY_SECONDS)
-            except TimeoutError:
-                break
-            changed = state.next_change()
+        wanted = state.gateway.listen
+        is_listening = await doors.listen(wanted)
+        places, fix = ", ".join(map(_written, wanted)), "stop the program that does, or change `listen` under [gateway]"
+        problem = None if is_listening else f"the gateway cannot listen on {places}; {fix}"
+        if problem not in (None, state.gateway_problem):
+            log.error("%s", problem)
+        state.listening, state.gateway_problem = wanted * is_listening, problem
+        state.notify()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if is_listening else _RETRY_SECONDS):
+                while state.gateway.listen == wanted:
+                    await state.next_change().wait()
 
 
 class SocketUnit:
@@ -108,6 +101,22 @@ class SocketUnit:
         """The gateway outlives the daemon."""
 
 
+def _listener(endpoint: Endpoint) -> socket.socket:
+    """As llamad-gateway.socket makes it."""
+    sock = socket.socket(socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET)
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+        if sock.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        sock.bind(endpoint[:2])
+        sock.listen(socket.SOMAXCONN)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
 class OwnSockets:
     """Starts the gateway at the first connection, as systemd does."""
 
@@ -120,12 +129,7 @@ class OwnSockets:
         await self.close()
         for _ in range(25):  # until the last gateway has let go of them
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-                families = [socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET for endpoint in endpoints]
-                places = zip(endpoints, families, strict=True)
-                made = [
-                    stack.enter_context(socket.create_server(place[:2], family=kind, backlog=1024))
-                    for place, kind in places
-                ]
+                made = [stack.enter_context(_listener(endpoint)) for endpoint in endpoints]
                 stack.pop_all()
                 self._sockets = made
                 self._watch()

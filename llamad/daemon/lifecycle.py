@@ -170,6 +170,6 @@ class Lifecycle:
             model.tally.count("failures")
             self._state.save_run(model)
         if model.unit.invocation == unit.invocation and model.unit.phase is not Phase.STOPPED:
-            model.failure = cause
+            model.failure, model.failed_at = cause, time.monotonic()
             self._state.notify()
         return cause

@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import signal
+import time
 
 import sdnotify
 
@@ -95,8 +96,8 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     state.first_started()
     generator.adopt()
     await runner.open(lifecycle.unit_changed, [name for name, model in state.models.items() if model.run])
-    for model in state.models.values():  # the last daemon may have been restarting it
-        model.own_start = model.on_demand and model.unit.queued
+    for model in state.models.values():  # the last daemon may have been restarting it, or serving it
+        model.own_start, model.last_used = model.on_demand and model.unit.queued, time.monotonic()
     servers = []
     doors: Doors
     if isinstance(runner, SystemdRunner):
@@ -114,6 +115,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     control = ControlApi(state, sync, generator, pause, runner, report).service()
     (layout.runtime / address.LEASE_SOCKET).parent.mkdir(mode=0o700, exist_ok=True)
     servers.append(await sessions.service().listen(layout.runtime / address.LEASE_SOCKET, 0o666))
+    scheduler.expect_gateways()
     spawn(keep_listening(state, doors))
     await asyncio.sleep(0)  # under `llamad run`, the gateway then listens by the time that the control socket does
     servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))

@@ -45,6 +45,12 @@ class Pause:
         await asyncio.gather(*(self._command("stop", model.name) for model in running))
         return sorted(self._pinned)
 
+    def forget(self, name: str) -> None:
+        """An administrator has stopped it, so it stays stopped."""
+        if name in self._pinned:
+            self._pinned.discard(name)
+            self._save()
+
     async def resume(self, reason: str) -> dict[str, bool]:
         """Returns when the pinned models answer, with whether each does."""
         self._state.paused.discard(reason)

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 PAUSED = "llamad is paused; `llamad resume` ends that"
 # A start that is held up for longer than this, as by a port in TIME_WAIT, no longer holds up the others.
 _ADMITTING_SECONDS = 2
+_RECONNECT_SECONDS = 1
 
 
 class Scheduler:
@@ -29,7 +30,13 @@ class Scheduler:
         self._samplers, self._demand = samplers, demand
         self._asking: dict[str, tuple[float, asyncio.Event]] = {}
         self._cleared_at: dict[str, float] = {}
+        self._stops_from = math.inf
         self._work_seen: dict[str, object] = {}
+
+    def expect_gateways(self) -> None:
+        """They hold leases from the daemon before this one, which is known only once they have connected."""
+        self._stops_from = time.monotonic() + _RECONNECT_SECONDS * any(m.alive for m in self._state.models.values())
+        self._sessions.changed.set()
 
     async def make_room(self, model: Model) -> None:
         """For a start that systemd has begun: by an administrator, or after an edit or a crash."""
@@ -82,21 +89,21 @@ class Scheduler:
             return math.inf
         # What a start needs is read before the models are, since they may change meanwhile.
         wanted = [known[name] for name in sessions.wanted() & known.keys() if self._stage(known[name]) is Stage.STOPPED]
-        wants = [*filter(self._demand.is_checked, wanted), *map(state.model, self._asking)]
+        wants = [*self._demand.checked(wanted), *map(state.model, self._asking)]
         room = await self._ledger.room(wants)
         now = time.monotonic()
         self._cleared_at = {
             name: then for name, then in self._cleared_at.items() if self._is_admitting(name, now - then)
         }
-        models = [
-            model for model in state.models.values() if model.alive or model in wants or model.name in self._cleared_at
-        ]
+        models = [model for model in state.models.values() if model in wants or self._stage(model) is not Stage.STOPPED]
         enabled = (
             {model.name for model in self._ledger.enabled()} if wants or any(m.on_demand for m in models) else set()
         )
         watched = self._note_own_traffic(models, now)
         seats = [self._seat(model, model in wants, model.name in enabled) for model in models]
         plan = schedule(seats, Rules(state.host["max-loaded"], state.host["max-wait"]), room, now)
+        if plan.stop and now < self._stops_from:
+            plan.stop, plan.wake_at = {}, min(plan.wake_at, self._stops_from)
         self._carry_out(plan, enabled)
         return min(
             plan.wake_at, now + POLL_SECONDS if watched else math.inf, now + 0.5 if self._cleared_at else math.inf

@@ -39,6 +39,7 @@ class Sessions:
         self._sessions: dict[str, _Session] = {}
         self._ids = itertools.count(1)
         self._served: dict[str, Run] = {}  # the run of each model that has had a lease
+        self._opened: dict[str, Run] = {}
         self._made: tuple[object, Table] | None = None
         self.changed = asyncio.Event()
         self.recent: deque[RequestRecord] = deque(maxlen=_RECENT_REQUESTS)
@@ -120,6 +121,11 @@ class Sessions:
     def set_modes(self, modes: Mapping[str, str]) -> None:
         """And sends each gateway its orders. A lease on any other model is drained."""
         owed = {name for name in modes if self.is_owed(self._state.models[name])}
+        for name in modes if self._state.layout.systemd and self._sessions else []:
+            if (run := self._state.models[name].current) and self._opened.get(name) is not run:
+                self._opened[name] = run
+                if run.launch.endpoint.port is None:
+                    _open_to_gateway(run.launch.endpoint.host)
         for session in self._sessions.values():
             for name, lease in session.leases.items():
                 model = self._state.models[name]
@@ -133,8 +139,6 @@ class Sessions:
     def _lease(self, model: Model, mode: str, *, admits: bool) -> Lease:
         assert model.current
         endpoint = model.current.launch.endpoint
-        if self._served.get(model.name) is not model.current and endpoint.port is None and self._state.layout.systemd:
-            _open_to_gateway(endpoint.host)
         self._served[model.name] = model.current
         return Lease(id=next(self._ids), mode=mode, admits=admits, endpoint=list(endpoint))
 

@@ -16,6 +16,7 @@ from llamad.config.model import ModelConfig
 from llamad.config.source import Source
 from llamad.daemon.runner import Phase, Unit
 from llamad.daemon.tally import Tally
+from llamad.engine.endpoint import Endpoint
 from llamad.generated import Rejection, write
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
@@ -80,6 +81,7 @@ class Model:
     refusal: str | None = None
     failure: str | None = None
     explained: tuple[str, asyncio.Task[str] | None] = ("", None)  # an invocation, and the search for its cause
+    failed_at: float = 0
     crashes: int = 0
     tally: Tally = field(default_factory=Tally)
 
@@ -144,12 +146,14 @@ class State:
         self.problems: list[Problem] = []  # of the folder and of llamad.toml
         self.host = HostConfig.of(Source.parse(layout.config / HOST_FILE, Source.read(layout.last_good_host_file).text))
         self.gateway = GatewaySettings([])
+        self.listening: list[Endpoint] | None = None  # until that has been tried
         self.gateway_problem: str | None = None
         self.paused: set[str] = set()  # the reasons
         self._changed = asyncio.Event()
 
     def gateway_url(self) -> str | None:
-        return self.gateway.listen[0].url if self.gateway.listen and not self.gateway_problem else None
+        places = self.gateway.listen if self.listening is None else self.listening
+        return places[0].url if places else None
 
     def url(self, launch: Launch) -> str:
         return launch.endpoint.url if launch.endpoint.port else self.gateway_url() or launch.endpoint.url

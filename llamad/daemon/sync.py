@@ -16,6 +16,7 @@ from llamad.config.model import ModelConfig
 from llamad.config.source import Source
 from llamad.daemon.generator import Generator
 from llamad.daemon.lifecycle import Lifecycle
+from llamad.daemon.runner import Runner
 from llamad.daemon.scan import scan
 from llamad.daemon.state import Model, State
 from llamad.daemon.tasks import in_thread, spawn
@@ -63,6 +64,12 @@ class Sync:
     async def refresh(self, name: str) -> None:
         """Bring one model up to date, whatever the others are waiting for."""
         await self.rescan(afresh=True, only=name)
+
+    async def refresh_mounted(self, model: Model, runner: Runner) -> None:
+        """Before a start, which mounts what its files lie on."""
+        await self.refresh(model.name)
+        if model.compiled and model.compiled.missing and await runner.mount(model.compiled.missing):
+            await self.refresh(model.name)
 
     async def compile_again(self, model: Model) -> None:
         if model.config:
@@ -123,11 +130,8 @@ class Sync:
 
     async def _read_gateway(self) -> None:
         problems: list[Problem] = []
-        before, found = self._state.gateway, await in_thread(gateway_settings, self._state.host, problems)
+        self._state.gateway = await in_thread(gateway_settings, self._state.host, problems)
         self._key_problems = errors(problems)
-        if self._key_problems and before.keys:  # a bad file changes nothing
-            found = replace(found, keys=before.keys)
-        self._state.gateway = found
 
     def _take_host(self, host: HostConfig) -> bool:
         """Use a new llamad.toml, unless it is bad, or empty or gone for no longer than a save can take."""

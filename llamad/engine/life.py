@@ -71,7 +71,16 @@ def drain_and_end(server: Server, pid: int, limit: float, on_wait: Callable[[], 
             on_wait()
             if _ended(handle, max(min(POLL_SECONDS, deadline - time.monotonic()), 0)):
                 return
-        signal.pidfd_send_signal(handle, signal.SIGTERM)
-        if not _ended(handle, _GRACE_SECONDS):
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
-            _ended(handle, 60)
+        _end(handle, _GRACE_SECONDS)
+
+
+def end(pid: int, grace: float) -> None:
+    with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
+        _end(handle, grace)
+
+
+def _end(handle: int, grace: float) -> None:
+    signal.pidfd_send_signal(handle, signal.SIGTERM)
+    if not _ended(handle, grace):
+        signal.pidfd_send_signal(handle, signal.SIGKILL)
+        _ended(handle, 60)

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from llamad.control.leases import Table, key_digest
 from llamad.gateway.refusal import Refusal
@@ -19,6 +20,7 @@ _APP_ORIGIN = re.compile(r"(app|tauri|vscode-webview|vscode-file)://")
 _ORIGIN_HOST = re.compile(r"https?://([^/]+)")
 _CHANGES = re.compile(r"(?i)/+(v1/+)?(slots|props|lora-adapters|models)(/|$)")
 _REACHES_OUT = re.compile(r"(?i)/+(v1/+)?(tools|cors-proxy|mcp)\b")
+_ODD_ESCAPE = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 _ASK_FOR_KEY = b'WWW-Authenticate: Basic realm="llamad", charset="UTF-8"\r\n'
 
 
@@ -95,7 +97,9 @@ def admit(request: Request, address: str, table: Table, model_keys: list[str]) -
             raise Refusal(403, f"the web page {origin[:100]} may not call; send an API key, or add it to allow-origins")
     cors = b"Access-Control-Allow-Origin: %s\r\nVary: Origin\r\n" % headers[b"origin"] if origin else b""
     found = Pass(key, digest, cors)
-    if not (is_valid or request.method == b"OPTIONS" or request.path == "/health"):
+    has_body = headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in headers
+    is_open = request.method == b"OPTIONS" or (request.method in (b"GET", b"HEAD") and request.target == b"/health")
+    if not (is_valid or (is_open and not has_body)):
         _need_gateway_key(request, found, address, table)
     return found
 
@@ -121,7 +125,12 @@ def _wrong_key(request: Request, found: Pass, what: str) -> Refusal:
     return Refusal(401, message, "invalid_api_key", _ASK_FOR_KEY * request.path.startswith("/upstream/"))
 
 
-def check_route(method: bytes, path: str, table: Table) -> None:
+def check_route(method: bytes, target: bytes, table: Table) -> None:
+    """llama-server also decodes %uXXXX and drops a #fragment, so a path with either could hide a closed route."""
+    raw = target.partition(b"?")[0]
+    if b"#" in target or _ODD_ESCAPE.search(raw):
+        raise Refusal(400, "the path holds a # or a % that is not an escape")
+    path = unquote(raw.decode())
     if ".." in path.split("/") or not path.startswith("/") or not path.isprintable():
         raise Refusal(400, "the path must start with / and hold neither .. nor control characters")
     changes = _REACHES_OUT.match(path) or (method not in (b"GET", b"HEAD") and _CHANGES.match(path))

@@ -59,7 +59,8 @@ def main() -> None:
         threading.Thread(target=keep_linked, args=(lease_socket, book), daemon=True).start()
     sdnotify.SystemdNotifier().notify(f"MAINPID={os.getpid()}\nREADY=1")
     if arguments.ready:
-        os.write(arguments.ready, b"1")
+        with contextlib.suppress(OSError), open(arguments.ready, "wb") as pipe:
+            pipe.write(b"1")
     if not listeners:  # a stand-in, whose end is the end of the service
         time.sleep(0.05)
         return
@@ -85,7 +86,9 @@ def _hand_over(runtime: str, listeners: list[socket.socket]) -> bool:
     with open(ours, "rb", buffering=0) as ready:
         with contextlib.suppress(OSError), open(theirs, "wb"):
             subprocess.run(["setsid", "--fork", *program, *options], pass_fds=[theirs, *numbers], check=False)
-        return bool(select.select([ready], [], [], 10)[0] and ready.read(1))
+        waiting = select.poll()  # select() takes only low descriptors
+        waiting.register(ready)
+        return bool(waiting.poll(10_000) and ready.read(1))
 
 
 class _Door:

@@ -32,12 +32,21 @@ def model_named(request: Request) -> str | None:
     if body and _is_multipart(request):
         name = _form_field(request)
     elif body and (at := body.find(_KEY)) >= 0:
-        # Parsing a long conversation would take longer than all the rest. In a JSON string every quote is escaped,
-        # so text that stands once, as a key with a plain value, can only be the key.
-        is_alone = body.find(_KEY, at + 1) < 0 and body[at - 1 : at] != b"\\"
-        plain = _PLAIN_VALUE.match(body, at + len(_KEY)) if is_alone else None
-        name = plain[1].decode(errors="replace") if plain else _parsed(body).get("model")
+        name = _on_top_level(body, at) or _on_top_level(body, body.rfind(_KEY)) or _parsed(body).get("model")
     return name if name and isinstance(name, str) else request.query("model")
+
+
+def _on_top_level(body: Bytes, at: int) -> str | None:
+    """Parsing a long conversation would take longer than all the rest, so only the shorter side of the key is parsed.
+
+    That side makes a whole object only if the key is the body's own, and not one of an object inside it.
+    """
+    if body[at - 1 : at] == b"\\" or not (plain := _PLAIN_VALUE.match(body, at + len(_KEY))):
+        return None
+    try:
+        return str(json.loads(body[: plain.end()] + b"}" if 2 * at < len(body) else b"{" + body[at:])["model"])
+    except (ValueError, RecursionError):
+        return None
 
 
 def _form_field(request: Request) -> str | None:

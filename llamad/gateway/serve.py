@@ -66,13 +66,12 @@ class Gateway:
             name, target = unquote(upstream[1].decode()), (upstream[2] or b"") + (upstream[3] or b"")
             if not upstream[2]:  # its pages refer to each other by relative paths
                 return self._say(request, reply, b"", 308, b"Location: /upstream/%s/\r\n" % upstream[1])
-            path = unquote(upstream[2].decode())
         elif request.method in (b"GET", b"HEAD") and not request.query("model"):
             if path.rstrip("/").endswith("/metrics"):  # a model's key is enough to list the models, but not for this
                 guard.admit_to(request, passed, wire.address, table, "", [])
             if self._own_route(request, reply, routes):
                 return None
-        guard.check_route(request.method, path, table)
+        guard.check_route(request.method, target, table)
         route = routing.find(name or routing.model_named(request), routes)
         guard.admit_to(request, passed, wire.address, table, route["model"], route["keys"])
         if request.query("autoload") == "false" and self._book.states.get(route["model"]) not in _LOADED:

@@ -113,8 +113,10 @@ class Wire:
 
     def read_head(self, stopping: threading.Event) -> Request:
         self.release_body()
+        first, deadline = self._rest, time.monotonic() + IDLE_SECONDS
         try:
-            first = self._rest or bytes(self._receive(time.monotonic() + IDLE_SECONDS, give_up=stopping))
+            while not (first := first.lstrip(b"\r\n")):  # some clients end a body with a line break
+                first = bytes(self._receive(deadline, give_up=stopping))
         except TimeoutError:
             raise ClientLeft from None
         self.unread, self._rest = True, b""

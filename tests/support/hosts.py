@@ -45,6 +45,7 @@ def make_repository():
     assert made.returncode == 0, made.stdout[-3000:] + made.stderr[-3000:]
 
 
+@downloads.alone("roots")
 def _root(suite):
     packages = f"{_PACKAGES},{_ON_FORKY}" if suite == "forky" else _PACKAGES
     root = downloads.CACHE / "roots" / f"{suite}-{zlib.crc32(packages.encode()):08x}"

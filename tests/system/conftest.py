@@ -2,15 +2,21 @@ import contextlib
 
 import pytest
 
+from demo import downloads
 from tests.support import hosts, models
 
 
 @pytest.fixture(scope="session")
-def package():
+def package(tmp_path_factory, worker_id):
     if reason := hosts.why_not_bootable():
         pytest.skip(reason)
-    hosts.make_repository()
-    models.make_companions()
+    folder = tmp_path_factory.getbasetemp()
+    built = (folder if worker_id == "master" else folder.parent) / "built"  # once for all workers
+    with downloads.alone("package"):
+        if not built.exists():
+            hosts.make_repository()
+            models.make_companions()
+            built.touch()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The installed gateway: its socket unit, its sandbox, and what it does across edits, crashes and upgrades."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -65,6 +66,23 @@ def test_a_request_starts_its_model_and_an_administrator_pins_it(host):
     )
     host.sh("systemctl stop nap")
     wait_for(lambda: [model["kind"] for model in host.status()["models"]] == [None, "pinned"])
+
+
+def test_a_new_daemon_takes_no_busy_model_for_idle_and_a_burst_loads_one_at_a_time(forky):
+    for name in "abc":
+        forky.configure(name, f'idle-stop = "1s"\n{SMALL}')
+    forky.write("/etc/llamad/llamad.toml", "[limits]\nmax-loaded = 1\n")
+    forky.sh("systemctl reload llamad")
+    began = forky.sh("date +%s.%N").strip()
+    forky.sh("for name in a b c a b c; do curl -sf 127.0.0.1:9930/props?model=$name & done; wait")
+    said = forky.sh(f"journalctl --sync; journalctl -u llamad -o cat --since @{began}")
+    assert re.findall(r"starting|stopping", said)[:5] == ["starting", "stopping", "starting", "stopping", "starting"]
+
+    forky.sh("rm /etc/llamad/[bc].toml; systemctl reload llamad")
+    wait_for(lambda: len(forky.status()["models"]) == 1)
+    stream = forky.stream(9930, 400)
+    forky.sh("sleep 1; systemctl restart llamad")
+    assert stream.finish()["predicted_n"] == 400
 
 
 def test_edits_restarts_and_upgrades_under_load_lose_no_request(host):

@@ -74,7 +74,10 @@ def test_a_burst_for_two_models_takes_two_loads_and_a_busy_one_starves_nobody(la
     lab.serve()
     with ThreadPoolExecutor(20) as pool:
         assert [status for status, _ in pool.map(lab.complete, "ab" * 10)] == [200] * 20
-        assert [model["counters"]["starts"] for model in lab.status()["models"]] == [1, 1]
+        assert sorted((m["counters"]["starts"], bool(m["pid"])) for m in lab.status()["models"]) == [
+            (1, False),
+            (1, True),
+        ]
 
         done = threading.Event()
 
@@ -93,8 +96,18 @@ def test_pinned_idle_broken_and_paused_models(lab):
     lab.model("manual", "on-demand = false\n")
     lab.write("broken", "", lab.root / "gone.gguf")
     lab.write("unloadable", "")
+    (crashes := lab.root / "crashes").write_text(
+        '#!/bin/sh\ncase "$*" in *--model*) kill -SEGV $$;; esac\nexec llama-server "$@"\n'
+    )
+    crashes.chmod(0o755)
+    lab.model("crashing", f'binary = "{crashes}"\n')
     lab.serve()
-    for name, said in [("manual", "`llamad start manual`"), ("broken", "gone.gguf"), ("unloadable", "did not load")]:
+    for name, said in [
+        ("manual", "`llamad start manual`"),
+        ("broken", "gone.gguf"),
+        ("unloadable", "did not load"),
+        ("crashing", "SIGSEGV"),
+    ]:
         status, text = lab.complete(name)
         assert status == 503 and said in text
     assert lab.complete("unloadable")[0] == 503 and lab.status("unloadable")["counters"]["starts"] == 1
@@ -136,13 +149,21 @@ def test_keys_origins_and_closed_routes(lab):
     assert [answer(origin="https://evil.example"), answer(host="evil.example"), answer(origin="null")] == [403] * 3
     assert answer(sec_fetch_site="cross-site", sec_fetch_dest="image") == 403
     assert [answer(), answer(origin="http://localhost:3000"), answer(host="192.168.1.5:9930")] == [200] * 3
-    for path in ["/slots/0?action=save&model=open", "/upstream/open/%70rops", "//lora-adapters", "/v1/../tools"]:
+    for path in [
+        "/slots/0?action=save&model=open",
+        "/upstream/open/%70rops",
+        "//lora-adapters",
+        "/v1/../tools",
+        "/%u006cora-adapters",
+        "/props#",
+    ]:
         assert lab.call(path, {"model": "open"})[0] in (400, 403)
 
     (lab.folder / "gateway.key").write_bytes(b"# mine\r\nfirst\r\n")
     lab.host('api-key-file = "gateway.key"\n')
     wait_for(lambda: answer() == 401)
     assert lab.call("/health")[0] == 200 and lab.call("/v1/models")[0] == 401
+    assert lab.call("/health?model=x")[0] == lab.call("/health", "{}", "GET")[0] == 401
     assert answer(authorization="Bearer first", host="evil.example", origin="https://evil.example") == 200
     assert [answer("keyed", x_api_key="first"), answer(x_api_key="own-key"), answer("keyed", x_api_key="own-key")] == [
         401,
@@ -211,5 +232,7 @@ values = st.recursive(
 def test_the_quick_search_for_the_model_agrees_with_a_full_parse(name, before, after, ascii_only, indent):
     body = json.dumps({'x"model': before, "model": name, "z": after}, ensure_ascii=ascii_only, indent=indent)
     assert routing.model_named(Request(b"POST", b"/", [], {}, True, body.encode())) == name
+    body = json.dumps({"x": {"model": name}, "y": str(before), "z": {"model": name}}, indent=indent)
+    assert routing.model_named(Request(b"POST", b"/", [], {}, True, body.encode())) is None
     body = json.dumps({"messages": str(before), "model": name}, ensure_ascii=ascii_only, indent=indent)
     assert routing.model_named(Request(b"POST", b"/", [], {}, True, body.encode())) == name
