@@ -142,6 +142,11 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     for server in servers:
         server.close()
     layout.socket.unlink(missing_ok=True)
+    # A task can miss its cancellation, as when D-Bus goes at the same moment, and asyncio.run would wait for ever.
+    for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+        task.cancel()
+    if (await asyncio.wait(others, timeout=1))[1]:
+        os._exit(0)
 
 
 def _summary(state: State) -> str:

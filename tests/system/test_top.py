@@ -84,7 +84,8 @@ import json, sys, threading, urllib.request
 sys.path.insert(0, "/usr/lib/llamad")
 from llamad.control.client import Client
 
-body = {"prompt": "Once", "n_predict": 1000, "ignore_eos": True, "stream": True, "timings_per_token": True}
+body = {"prompt": "Once", "n_predict": 1000, "temperature": 0, "ignore_eos": True}
+body |= {"stream": True, "timings_per_token": True}
 stream = urllib.request.urlopen(f"http://127.0.0.1:{sys.argv[1]}/completion", json.dumps(body).encode())
 clock, seen, enough = {}, {}, threading.Event()
 
