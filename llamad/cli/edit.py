@@ -17,7 +17,7 @@ from llamad.control.text import printable
 from llamad.layout import Layout
 from llamad.problems import Invalid, errors
 
-_NEW_MODEL = b'model = "/path/to/model.gguf"\nport = 8080\n\n[server]\n# ctx-size = 8192\n'
+_NEW_MODEL = b'model = "/path/to/model.gguf"\n\n[server]\n# ctx-size = 8192\n'
 
 
 def run(arguments: argparse.Namespace) -> int:
