@@ -29,6 +29,8 @@ def keeps_contexts(
     obstacles = {
         "`slot-save-path` is set": "slot-save-path" in options,
         "`slots` is off": options.get("slots") == "false",
+        "`metrics` is off": options.get("metrics") == "false",
+        "an `EnvironmentFile` can change unseen": "EnvironmentFile" in config.service,
         "the weights behind `hf` can change unseen": bool(config["hf"]),
         "an embedder has no conversations": serving.embeds,
         "this build cannot save a slot": "slot-save-path" not in build,
@@ -39,7 +41,9 @@ def keeps_contexts(
     return not obstacle and (not config["port"] if asked is None else asked)
 
 
-def context_key(options: Mapping[str, str], env: Mapping[str, str], build: Build, demand: Demand | None) -> str:
+def context_key(
+    config: ModelConfig, options: Mapping[str, str], env: Mapping[str, str], build: Build, demand: Demand | None
+) -> str:
     """Of the options. The files, the binary among them, are added as they were when the server started."""
     # A model with two sets of RoPE factors picks one by the size of its context.
     is_sized = not demand or any(name.startswith("rope_factors_long") for name in demand.shape.tensors)
@@ -50,4 +54,5 @@ def context_key(options: Mapping[str, str], env: Mapping[str, str], build: Build
         or not (key in _HARMLESS or (key in build and build.options[key].section == "sampling"))
     }
     variables = {name: value for name, value in env.items() if name not in (*MASKS, *build.variables)}
-    return digest(sorted(telling.items()), sorted(variables.items()))
+    of_unit = config.service["Environment"].value if "Environment" in config.service else []
+    return digest(sorted(telling.items()), sorted(variables.items()), config["binary"], of_unit)

@@ -161,7 +161,9 @@ class _Compilation:
                 arguments, own = [item for item in arguments if item.key not in chosen], own | chosen
         shared = []
         if keeping.keeps_contexts(config, given, build, served, self.problems):
-            key = keeping.context_key(given | own, self.env, build, self.request.demand if self.request else None)
+            key = keeping.context_key(
+                config, given | own, self.env, build, self.request.demand if self.request else None
+            )
             served, own["slot-save-path"] = replace(served, context_key=key), str(self.layout.contexts(config.name))
             shared = [
                 Route(str(folder(config.name)), writable=True)

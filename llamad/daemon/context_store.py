@@ -4,6 +4,7 @@ They are conversations. Their folders are root's, so a server can neither list t
 is its server's own only for the length of one save or restore. So no client can name one.
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -15,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamad.daemon.state import State
+from llamad.daemon.tasks import in_thread, spawn
 from llamad.generated import CONTEXTS_TAG, write
 
 # A tenth of a file system stays free, or this much.
@@ -27,10 +29,12 @@ class Saved:
     key: str
     in_ram: bool
     name: str = field(default_factory=lambda: secrets.token_hex(16))
+    build: str = ""
     tokens: int = 0
     size: int = 0
     at: float = field(default_factory=time.time)
     cost: float = 0  # the seconds for which requests have waited on its account
+    unused: int = 0  # starts at which it was restored for nothing
     # Where a running server has the same: its invocation, the slot, and that slot's request.
     twin: tuple[str, int, int | None] | None = None
 
@@ -41,6 +45,7 @@ class ContextStore:
         self._index, self._written_file = self._layout.runtime / "contexts.json", self._layout.state / ".written.json"
         self.saved: list[Saved] = []  # the oldest first
         self._written: list[tuple[float, int]] = []  # to disk, in the last day
+        self._recording = asyncio.Lock()
         with contextlib.suppress(OSError, ValueError, TypeError):
             self.saved = [Saved(**row | {"twin": None}) for row in json.loads(self._index.read_bytes())]
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -49,7 +54,8 @@ class ContextStore:
         known = {self._path(saved) for saved in self.saved}
         for path in [*self._layout.state.glob("*/contexts/*"), *self._layout.ram_contexts("").glob("*/*")]:
             if path not in known and path.name != CONTEXTS_TAG:
-                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    path.unlink()
         for path in known:
             with contextlib.suppress(OSError):
                 os.chown(path, os.geteuid(), -1)
@@ -110,8 +116,13 @@ class ContextStore:
         hour = time.time() // 3600 * 3600 + 3600
         earlier = self._written.pop()[1] if self._written and self._written[-1][0] == hour else 0
         self._written.append((hour, earlier + size))
-        with contextlib.suppress(OSError):
-            write({self._written_file: (json.dumps(self._written), 0o600)})
+        spawn(self._record_written())
+
+    async def _record_written(self) -> None:
+        """Its sync can queue behind the gigabytes that were just written."""
+        async with self._recording:
+            with contextlib.suppress(OSError):
+                await in_thread(write, {self._written_file: (json.dumps(self._written), 0o600)})
 
     def add(self, saved: Saved) -> None:
         self.saved.append(saved)
@@ -124,6 +135,9 @@ class ContextStore:
 
     def drop(self, saved: Saved) -> None:
         with contextlib.suppress(OSError):
+            # Freeing gigabytes takes a while, and happens when the last handle closes.
+            handle = os.open(self._path(saved), os.O_PATH)
+            spawn(in_thread(os.close, handle))
             self._path(saved).unlink()
         if saved in self.saved:
             self.saved.remove(saved)

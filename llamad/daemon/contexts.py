@@ -16,6 +16,7 @@ from llamad.daemon.ledger import Ledger
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine.estimate import context_bytes
+from llamad.engine.program import stamp_if_any
 from llamad.engine.server import NoAnswer, Server, Slot
 from llamad.hardware import host
 from llamad.plan.keeping import Experience, reused
@@ -24,7 +25,10 @@ from llamad.plan.placement import HOST
 
 log = logging.getLogger(__name__)
 
-_TRANSFER_SECONDS = 120
+_SAVE_SECONDS = 120
+# For each restore, and for beginning the last: a start has to end within its unit's timeout.
+_RESTORE_SECONDS = 60
+_MAX_UNUSED = 3
 _RAM_MARGIN = 1 << 30
 
 
@@ -32,6 +36,26 @@ def _key(launch: Launch | None, stamps: dict[str, list[int]] | None = None) -> s
     return (
         digest(launch.serving.context_key, stamps or launch.stamps) if launch and launch.serving.context_key else None
     )
+
+
+def _key_of(run: Run) -> str | None:
+    """None if a file has changed since the run was compiled, for then nobody knows which version it loaded."""
+    is_sure = all(list(stamp_if_any(path) or ())[:3] == then for path, then in run.stamps.items())
+    return _key(run.launch, run.stamps) if is_sure else None
+
+
+def _ram_needed(model: Model | None) -> int:
+    use = model and model.launch and model.launch.placement and model.launch.placement.uses.get(HOST)
+    return use.firm + use.pageable if use else 0
+
+
+@dataclass(frozen=True)
+class _Habit:
+    """How a model last had to make way."""
+
+    requests: int = 0  # that it had served
+    successor: Model | None = None
+    was_sudden: bool = False  # so a request waits for a save, however early that begins
 
 
 @dataclass
@@ -43,6 +67,7 @@ class _Stay:
     tokens: int = 0  # in those
     adapters: object = None  # their scales at its start
     requests: int = 0
+    last_request: float = 0
     judged: int = 0
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -52,7 +77,7 @@ class Contexts:
         self._state, self._ledger, self._store = state, ledger, store
         self._experience: dict[str | None, Experience] = defaultdict(Experience)  # by key
         self._stays: dict[Model, _Stay] = {}
-        self._usual_requests: dict[Model, int] = {}  # how many it served before it last had to make way
+        self._habits: dict[Model, _Habit] = defaultdict(_Habit)
 
     def _stay(self, model: Model) -> _Stay | None:
         if not ((run := model.current) and model.unit.pid and run.loaded_at and run.launch.serving.context_key):
@@ -70,21 +95,31 @@ class Contexts:
         launch = model.launch
         if launch and launch.serving.context_key:
             self._store.prepare(model.name)
-        use = launch.placement.uses.get(HOST) if launch and launch.placement else None
+        total, used, _ = host.memory()
+        lacking = (needed := _ram_needed(model)) and needed + _RAM_MARGIN - (total - used)
         for saved in [saved for saved in self._store.saved if saved.in_ram]:
-            total, used, _ = host.memory()
-            if use and total - used < use.firm + use.pageable + _RAM_MARGIN:
+            if lacking > 0:
                 self._store.drop(saved)
+                lacking -= saved.size
 
     async def restore(self, model: Model) -> None:
         if not (stay := self._stay(model)):
             return
         launch, demand = stay.run.launch, model.request and model.request.demand
-        key, server = _key(launch, stay.run.stamps), Server(launch.endpoint, launch.api_key, _TRANSFER_SECONDS)
+        server, deadline = (
+            Server(launch.endpoint, launch.api_key, _RESTORE_SECONDS),
+            time.monotonic() + _RESTORE_SECONDS,
+        )
         if launch.serving.has_adapters:
             with contextlib.suppress(NoAnswer):
                 stay.adapters = await in_thread(server.adapters)
         self._sweep()
+        if not self._store.of(model.name):
+            return
+        key, build = await in_thread(lambda: (_key_of(stay.run), server.build()))
+        for saved in self._store.of(model.name):
+            if saved.build != build:
+                self._store.drop(saved)
         context = (launch.placement and launch.placement.context) or 0
         for saved in reversed([saved for saved in self._store.of(model.name) if saved.key == key]):
             rank = len(stay.restored)
@@ -92,9 +127,8 @@ class Contexts:
             is_crowded = rank and (
                 not demand or rank >= demand.slots or (demand.unified and 2 * (stay.tokens + saved.tokens) > context)
             )
-            if not is_crowded and self._experience[key].pays_to_restore(
-                self._prefill_seconds(model, saved.tokens), saved.size, rank
-            ):
+            pays = self._experience[key].pays_to_restore(self._prefill_seconds(model, saved.tokens), saved.size, rank)
+            if pays and not is_crowded and time.monotonic() < deadline:
                 await self._restore(model, stay, server, saved)
 
     async def _restore(self, model: Model, stay: _Stay, server: Server, saved: Saved) -> None:
@@ -121,29 +155,37 @@ class Contexts:
         """Of a request that has ended."""
         if not (stay := self._stay(model)) or not (record["prompt_tokens"] or record["tokens"]):
             return
-        stay.requests += 1
+        stay.requests, stay.last_request = stay.requests + 1, time.monotonic()
         # Later requests find what the first ones left in the cache, which says nothing of the restore.
-        if stay.restored and stay.judged < len(stay.restored) and (cached := record["cached_tokens"]) is not None:
-            index = reused([saved.tokens for saved in stay.restored], cached)
-            stay.judged += index is None
-            if stay.requests == 1 or index is not None:
-                newest = stay.restored[0]
-                self._experience[newest.key].judged(newest.tokens, was_reused=index is not None, now=time.monotonic())
-            if index is not None:
-                saved = stay.restored.pop(index)
-                model.tally.count("contexts_reused")
-                model.tally.count("saved_seconds", max(self._prefill_seconds(model, cached) - saved.cost, 0))
-                self._store.drop(saved)
-            elif stay.judged == len(stay.restored):
-                for saved in stay.restored:  # the slot may be another conversation's now, and the file is not used up
-                    saved.twin = None
-        if is_idle and stay.requests == self._usual_requests.get(model):
-            spawn(self._save(model, stay, is_awaited=False))  # it is likely to be swapped out next
+        if stay.judged < len(stay.restored) and record["cached_tokens"] is not None:
+            self._judge(model, stay, record["cached_tokens"])
+        if is_idle and stay.requests == (habit := self._habits[model]).requests:
+            spawn(self._save(model, stay, is_awaited=habit.was_sudden))  # it is likely to be swapped out next
 
-    async def save(self, model: Model, *, is_awaited: bool, is_evicted: bool = False) -> None:
+    def _judge(self, model: Model, stay: _Stay, cached: int) -> None:
+        index = reused([saved.tokens for saved in stay.restored], cached)
+        if stay.requests == 1 or index is not None:
+            newest = stay.restored[0]
+            self._experience[newest.key].judged(newest.tokens, was_reused=index is not None, now=time.monotonic())
+        if index is not None:
+            saved = stay.restored.pop(index)
+            model.tally.count("contexts_reused")
+            model.tally.count("saved_seconds", max(self._prefill_seconds(model, cached) - saved.cost, 0))
+            self._store.drop(saved)
+            return
+        stay.judged += 1
+        for saved in stay.restored:
+            saved.unused += stay.requests == 1
+            if saved.unused >= _MAX_UNUSED:  # or every start would wait for it until it expires
+                self._store.drop(saved)
+            if stay.judged == len(stay.restored):
+                saved.twin = None  # the slot may be another conversation's now, and the file is not used up
+
+    async def save(self, model: Model, *, is_awaited: bool, successor: Model | None = None) -> None:
         """Of a model that is about to stop, and has no request."""
         if stay := self._stay(model):
-            self._usual_requests[model] = stay.requests * is_evicted
+            was_sudden = stay.turn.locked() or time.monotonic() - stay.last_request < 1
+            self._habits[model] = _Habit(stay.requests, successor, was_sudden) if successor else _Habit()
             await self._save(model, stay, is_awaited=is_awaited, is_last=True)
 
     async def _save(self, model: Model, stay: _Stay, *, is_awaited: bool, is_last: bool = False) -> None:
@@ -167,7 +209,7 @@ class Contexts:
     async def _save_slot(
         self, model: Model, stay: _Stay, key: str, slot: Slot, *, is_awaited: bool, may_write: bool
     ) -> None:
-        twin, launch, experience = (stay.run.invocation, slot.id, slot.task), stay.run.launch, self._experience[key]
+        twin, experience = (stay.run.invocation, slot.id, slot.task), self._experience[key]
         for saved in self._store.of(model.name):
             if saved.twin == twin:
                 return
@@ -178,7 +220,7 @@ class Contexts:
             return
         worked = sum(model.tally.latest.get(name, 0) for name in ("prompt_tokens", "generated_tokens"))
         tokens = min(int(worked) + stay.tokens, slot.context) if slot.filled is None else slot.filled
-        size = context_bytes(demand, tokens)
+        size = context_bytes(demand, tokens) + experience.extra_bytes
         in_ram = await self._ram_has_room(model, size)
         if not experience.pays_to_save(
             tokens, self._prefill_seconds(model, tokens), size, time.monotonic(), in_ram=in_ram, is_awaited=is_awaited
@@ -186,33 +228,50 @@ class Contexts:
             return
         if in_ram or (may_write and self._store.has_room(model.name, size, in_ram=False)):
             self._store.make_room(size * (slot.filled is not None))
-            await self._write(model, Saved(model.name, key, in_ram, twin=twin), launch, is_awaited=is_awaited)
+            saved = Saved(model.name, key, in_ram, twin=twin)
+            await self._write(model, saved, stay.run, is_awaited=is_awaited)
+            if saved.tokens:
+                experience.extra_bytes = max(saved.size - context_bytes(demand, saved.tokens), 0)
 
     async def _ram_has_room(self, model: Model, size: int) -> bool:
         """Pages in RAM are charged to the unit that wrote them, so a limit on that unit rules them out."""
         pool = (await self._ledger.pools([]))[HOST]
         is_limited = model.launch and any(name.startswith("Memory") for name, _ in model.launch.process.sandbox.service)
-        is_roomy = 2 * (self._store.ram_bytes() + size) <= pool.within_reach - pool.swap - _RAM_MARGIN
+        spare = pool.within_reach - pool.swap - _RAM_MARGIN - _ram_needed(self._habits[model].successor)
+        is_roomy = 2 * (self._store.ram_bytes() + size) <= spare
         return is_roomy and not is_limited and self._store.has_room(model.name, size, in_ram=True)
 
-    async def _write(self, model: Model, saved: Saved, launch: Launch, *, is_awaited: bool) -> None:
+    async def _write(self, model: Model, saved: Saved, run: Run, *, is_awaited: bool) -> None:
         assert saved.twin
-        server, began = Server(launch.endpoint, launch.api_key, _TRANSFER_SECONDS), time.monotonic()
-        experience = self._experience[saved.key]
+        _, slot, task = saved.twin
+        server, began = Server(run.launch.endpoint, run.launch.api_key, _SAVE_SECONDS), time.monotonic()
+        experience, failure = self._experience[saved.key], None
+
+        def is_as_it_was() -> bool:
+            """The server puts a save off while a request has the slot, and then saves that request's context."""
+            try:
+                return any(now[:2] == (slot, task) for now in server.slots()) and _key_of(run) == saved.key
+            except NoAnswer:
+                return False
+
         try:
             with self._store.lent(saved, psutil.Process(model.unit.pid).uids().effective) as name:
-                saved.tokens = await in_thread(server.move_slot, saved.twin[1], "save", name)
+                saved.tokens = await in_thread(server.move_slot, slot, "save", name)
         except (NoAnswer, OSError, psutil.Error) as error:
-            log.info("%s: cannot save its context (%s), and will not try for an hour", model.name, error)
-            experience.rest(time.monotonic())
+            failure = error
         seconds, saved.size = time.monotonic() - began, self._store.size_now(saved)
-        experience.measured("save_to_ram" if saved.in_ram else "save_to_disk", saved.size, seconds)
         model.tally.count("context_bytes_written", saved.size)
         if not saved.in_ram:
             self._store.note_written(saved.size)
+        is_sound, saved.build = await in_thread(lambda: (is_as_it_was(), server.build()))
+        if is_sound and failure:
+            log.info("%s: cannot save its context (%s), and will not try for an hour", model.name, failure)
+            experience.rest(time.monotonic())
+        elif is_sound:
+            experience.measured("save_to_ram" if saved.in_ram else "save_to_disk", saved.size, seconds)
         saved.cost = seconds * is_awaited
         # Only now is its length known on an older build.
-        if experience.pays_to_save(
+        if is_sound and experience.pays_to_save(
             saved.tokens,
             self._prefill_seconds(model, saved.tokens),
             saved.size,

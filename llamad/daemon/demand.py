@@ -90,14 +90,14 @@ class OnDemand:
             model.own_start = False
             self._state.notify()
 
-    def stop(self, model: Model, *, is_evicted: bool) -> None:
-        self._stops[model] = spawn(self._stop(model, is_evicted))
+    def stop(self, model: Model, successor: Model | None) -> None:
+        self._stops[model] = spawn(self._stop(model, successor))
 
-    async def _stop(self, model: Model, is_evicted: bool) -> None:
+    async def _stop(self, model: Model, successor: Model | None) -> None:
         """With no port and no lease it has no request, so the next model need not wait for the unit's drain hook."""
         run, pid = model.current, model.unit.pid
         try:
-            await self._contexts.save(model, is_awaited=is_evicted, is_evicted=is_evicted)
+            await self._contexts.save(model, is_awaited=bool(successor), successor=successor)
             if model.current is not run or not model.on_demand:  # it has been pinned meanwhile
                 return
             if run and pid and not run.launch.endpoint.port:
@@ -115,7 +115,8 @@ class OnDemand:
 
     def last_words(self, model: Model) -> asyncio.Task[None] | None:
         """What a model that is restarting for an edit, or pausing, has to do once it is idle."""
-        if not ((run := model.current) and run.launch.serving.context_key and (model.acting_on or self._state.paused)):
+        will_return = (model.acting_on or self._state.paused) and "exit" not in self._state.paused
+        if not ((run := model.current) and run.launch.serving.context_key and will_return):
             return None
         if model not in self._last_words or self._last_words[model][0] is not run:
             self._last_words[model] = (run, spawn(self._save_when_idle(model, run)))

@@ -28,7 +28,8 @@ class Lifecycle:
 
     def begin_run(self, model: Model) -> None:
         if model.launch:
-            self._contexts.before_start(model)
+            if not model.refusal:
+                self._contexts.before_start(model)
             model.run = Run(model.launch, model.launch.stamps, model.run.fallback if model.run else None)
             self._state.save_run(model)
 

@@ -172,7 +172,7 @@ class Scheduler:
             self._sessions.refuse(name, 503, code, f"{name} cannot start: {reason}")
         for name, for_whom in plan.stop.items():
             log.info("%s: stopping it %s", name, f"to make room for {for_whom}" if for_whom else "because it is idle")
-            self._demand.stop(model_of(name), is_evicted=bool(for_whom))
+            self._demand.stop(model_of(name), model_of(for_whom) if for_whom else None)
         if plan.start:
             self._cleared_at[plan.start] = time.monotonic()
             if plan.start in self._asking:

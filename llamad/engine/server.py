@@ -84,6 +84,13 @@ class Server:
     def asleep(self) -> bool:
         return self.endpoint.sleeps and bool(re.search(rb'"is_sleeping": ?true', self._get("/props")))
 
+    def build(self) -> str:
+        """What the server says that it is, which a wrapper script's own file does not tell."""
+        try:
+            return str(json.loads(self._get("/props"))["build_info"])
+        except (NoAnswer, *_UNREADABLE):
+            return ""
+
     def slots(self) -> list[Slot]:
         try:
             return [_slot(slot) for slot in json.loads(self._get("/slots"))]

@@ -20,6 +20,7 @@ class Experience:
     save_to_ram: float = 3e9
     save_to_disk: float = 1.5e9
     restore: float = 3e9
+    extra_bytes: int = 0  # that its last file had beyond the cache: the checkpoints of a window or hybrid model
     chance: float = 0.85  # that a restored context is used
     misses: int = 0  # in a row
     rests_until: float = 0

@@ -11,6 +11,7 @@ from timing import row, timed
 WORDS = """harbour lantern keeper winter morning letter garden window river market bridge engine village mountain
 captain doctor teacher station kitchen forest island castle summer evening picture journey stranger promise
 finds builds carries watches follows repairs remembers opens paints sells quiet bright heavy narrow ancient"""
+PAUSE = 0.5
 chance = random.Random(1)
 
 
@@ -26,21 +27,23 @@ def turn(peer, model, messages, question, tokens):
     return reply["usage"]["prompt_tokens"]
 
 
-def coming_back(rounds):
-    """From the request for a swapped-out conversation to its first token."""
-    times, opening = {peer: [] for peer in everyone}, text(3180)
-    questions = [(text(12), text(20)) for _ in range(rounds)]
+def coming_back():
+    """Ten turns with a, and a short question for b before each but the first. A reply from a is its first token."""
+    returns, totals, opening = [], [], text(3180)
+    questions = [(text(12), text(20)) for _ in range(9)]
     for peer in everyone:
-        messages = []
+        messages, times, began = [], [], time.perf_counter()
         length = turn(peer, "a", messages, opening, 8)
         for aside, question in questions:
             turn(peer, "b", [], aside, 8)
-            time.sleep(0.5)
-            times[peer].append(timed(turn, peer, "a", messages, question, 1) / 1000)
-    return length, [median(found) for found in times.values()]
+            time.sleep(PAUSE)
+            times.append(timed(turn, peer, "a", messages, question, 1) / 1000)
+        returns.append(median(times))
+        totals.append(time.perf_counter() - began - PAUSE * len(questions))
+    return length, returns, totals
 
 
-def ten_turns():
+def taking_turns():
     """One history, which goes to a and b in turn, as between an agent's planner and its coder."""
     questions, totals = [text(3180), *(text(30) for _ in range(9))], []
     for peer in everyone:
@@ -66,9 +69,10 @@ def one_offs():
 
 everyone = llamad, *_ = Llamad(), Router(), Ollama(), Floor()
 print(f"\n| | {' | '.join(peer.name for peer in everyone)} |\n|---|---|---|---|---|")
-length, times = coming_back(3)
+length, times, totals = coming_back()
 row(f"Back to {length:,} tokens, to the first token", *(f"{seconds:.2f} s" for seconds in times))
-row("Ten turns between two models", *(f"{seconds:.1f} s" for seconds in ten_turns()))
+row("Ten turns, with another model asked in between", *(f"{seconds:.1f} s" for seconds in totals))
+row("Ten turns that two models take in turn", *(f"{seconds:.1f} s" for seconds in taking_turns()))
 for each in everyone:
     each.close()
 kept, plain = one_offs()

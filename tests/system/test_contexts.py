@@ -51,6 +51,9 @@ def test_a_saved_conversation_is_private_and_outlives_the_daemon(host):
     assert host.inside("a", "ls /var/lib/llamad/a/contexts || ls /run/llamad/contexts/a").returncode
     go_on(host, [5], "b")
     assert host.status("a")["kept_contexts"] == 1
+    stray = "/var/lib/llamad/a/contexts/" + "0" * 32
+    host.sh(f"touch {stray}; systemd-tmpfiles --boot --remove --clean --prefix=/var/lib/llamad")
+    assert host.sh("ls /var/lib/llamad/a/contexts").split() == ["CACHEDIR.TAG"]
     host.sh("rm /etc/llamad/a.toml")
     wait_for(lambda: not host.sh("find /run/llamad/contexts /var/lib/llamad -path '*/a/*'"))
 

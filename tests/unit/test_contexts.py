@@ -101,7 +101,8 @@ def test_each_way_of_going_stale(swaps):
     shutil.copy(downloads.small_model(), model)
     models.lora(adapter)
     wrapper = swaps.root / "server"
-    wrapper.write_text('#!/bin/sh\nexec llama-server "$@"\n')
+    (behind := swaps.root / "behind").write_text("")
+    wrapper.write_text(f'#!/bin/sh\n. {behind}\nexec llama-server "$@"\n')
     wrapper.chmod(0o755)
     text = f'binary = "{wrapper}"\n{SERVER}lora = "{adapter}"\n'
     swaps.begin(text, model)
@@ -114,6 +115,11 @@ def test_each_way_of_going_stale(swaps):
         with swaps.files()[0].open("r+b") as file:
             file.write(data) if data else file.truncate(1000)
 
+    def add_argument():
+        words = f'binary = ["{wrapper}", "--rope-freq-base", "5000"]'
+        swaps.write("a", text.replace(f'binary = "{wrapper}"', words), model)
+        swaps.llamad("reload")
+
     changes = {
         "another temperature": (lambda: edit("temp = 0.1\n"), True),
         "other weights": (lambda: os.utime(model), False),
@@ -121,6 +127,7 @@ def test_each_way_of_going_stale(swaps):
         "another build": (lambda: os.utime(wrapper), False),
         "an option that changes the cache": (lambda: edit("rope-freq-base = 5000\n"), False),
         "a variable": (lambda: edit("[env]\nGGML_ANYTHING = 1\n"), False),
+        "an argument in `binary`": (add_argument, False),
         "a file cut short": (lambda: damage(None), False),
         "a file that the server refuses": (lambda: damage(b"junk"), False),
     }
@@ -134,6 +141,34 @@ def test_each_way_of_going_stale(swaps):
     swaps.go_on(prompt, lora=[{"id": 0, "scale": 0.2}])
     swaps.swap_out()
     assert not swaps.files()
+
+    # Weights that change between the daemon's look at them and the load.
+    swaps.go_on(prompt)
+    swaps.swap_out()
+    behind.write_text(f'case "$*" in *--slot-save-path*) touch {model};; esac')
+    assert len(swaps.files()) == 1 and cached(swaps.go_on(prompt)) < 100
+
+
+def test_another_build_behind_the_same_wrapper(swaps):
+    wrapper, behind = swaps.root / "server", swaps.root / "behind"
+    behind.write_text(str(downloads.conda_server(7880)))
+    wrapper.write_text(f'#!/bin/sh\nexec $(cat {behind}) "$@"\n')
+    wrapper.chmod(0o755)
+    swaps.begin(f'binary = "{wrapper}"\n{SERVER}')
+    swaps.go_on(tokens(150))
+    swaps.swap_out()
+    behind.write_text(str(downloads.conda_server(9222)))
+    assert len(swaps.files()) == 1 and cached(swaps.go_on(tokens(150))) == 0
+
+
+def test_a_conversation_that_never_comes_back_is_let_go(swaps):
+    swaps.begin()
+    swaps.go_on(tokens(150))
+    for seed in (1, 2, 3):
+        swaps.swap_out()
+        assert len(swaps.files()) == 1
+        swaps.go_on(tokens(4, seed))
+    wait_for(lambda: not swaps.files())
 
 
 def test_a_reload_keeps_it_in_ram_and_turning_it_off_deletes_it(swaps):
