@@ -42,14 +42,24 @@ def added_latency(size):
 
 
 def cpu_per_token():
-    costs = {peer: [] for peer in managers}
+    """In mid-stream, and over a whole request, which adds what its beginning and its end cost."""
+    middle, whole = ({peer: [] for peer in managers} for _ in range(2))
     for _ in range(9):
         for peer in managers:
-            before = peer.cpu_seconds()
-            tokens = peer.chat("a", STORY, 400, stream=True, ignore_eos=True).read().count(b"data: ")
+            pids, marks = peer.pids(), []
+            before = cpu_seconds(pids)
+            reply = peer.chat("a", STORY, 400, stream=True, ignore_eos=True)
+            for tokens, _ in enumerate((line for line in reply if line.startswith(b"data: ")), 1):
+                if tokens % 20 == 10:
+                    marks.append(cpu_seconds(pids))
             time.sleep(0.3)  # for what it does after the reply
-            costs[peer].append((peer.cpu_seconds() - before) / tokens * 1e6)
-    return [f"{median(costs[peer]):.0f} µs" for peer in managers]
+            whole[peer].append((cpu_seconds(pids) - before) / tokens)
+            middle[peer].append((marks[-1] - marks[0]) / (len(marks) - 1) / 20)
+    return [[f"{median(costs[peer]) * 1e6:.0f} µs" for peer in managers] for costs in (middle, whole)]
+
+
+def cpu_seconds(pids):
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # clock_getcpuclockid
 
 
 def over_bare(times):
@@ -68,7 +78,8 @@ for each in everyone:
 print(f"\n| | {' | '.join(peer.name for peer in [*managers, bare])} |\n|---|---|---|---|---|")
 row("Added latency, 1 KB body", *added_latency(1000), "")
 row("Added latency, 400 KB body", *added_latency(400_000), "")
-row("CPU for a streamed token", *cpu_per_token(), "")
+for what, costs in zip(("in mid-stream", "over a whole request"), cpu_per_token(), strict=True):
+    row(f"CPU for a token, {what}", *costs, "")
 row("Memory after that load", *(f"{peer.resident():.0f} MiB" for peer in managers), "")
 swaps = in_turns(everyone, lambda peer, number: peer.chat("ba"[number % 2], HELLO, 1).read(), ROUNDS, settle)
 row("Swap, to the first token", *over_bare(swaps))

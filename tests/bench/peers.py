@@ -42,9 +42,6 @@ class Peer:
         body = {"model": model, "messages": messages, "max_tokens": tokens, "temperature": 0}
         return self.post("/v1/chat/completions", body | more)
 
-    def cpu_seconds(self):
-        return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.pids())  # clock_getcpuclockid
-
     def resident(self):
         return int(Path(f"/proc/{self.pids()[0]}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
 
