@@ -209,6 +209,7 @@ class Host:
             systemctl kill --signal=CONT llamad 2>/dev/null || true
             systemctl start llamad
             pkill -x curl || true
+            gpasswd -M '' llamad
             find /etc/llamad/ -mindepth 1 -delete
             systemctl stop 'llamad@*'
             systemctl stop llamad

@@ -84,7 +84,8 @@ import json, sys, threading, urllib.request
 sys.path.insert(0, "/usr/lib/llamad")
 from llamad.control.client import Client
 
-body = {"prompt": "Once", "n_predict": 1000, "temperature": 0, "ignore_eos": True}
+# b7880 ends a reply in spite of ignore_eos, so the special tokens are banned by number.
+body = {"prompt": "Once", "n_predict": 1000, "temperature": 0, "logit_bias": [[token, False] for token in range(17)]}
 body |= {"stream": True, "timings_per_token": True}
 stream = urllib.request.urlopen(f"http://127.0.0.1:{sys.argv[1]}/completion", json.dumps(body).encode())
 clock, seen, enough = {}, {}, threading.Event()
