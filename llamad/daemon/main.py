@@ -143,9 +143,10 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         server.close()
     layout.socket.unlink(missing_ok=True)
     # A task can miss its cancellation, as when D-Bus goes at the same moment, and asyncio.run would wait for ever.
+    # The watcher's thread takes up to a second to notice its own.
     for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
         task.cancel()
-    if (await asyncio.wait(others, timeout=1))[1]:
+    if (await asyncio.wait(others, timeout=0.05))[1]:
         os._exit(0)
 
 
