@@ -16,7 +16,7 @@ from llamad.daemon.ledger import Ledger
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine.estimate import context_bytes
-from llamad.engine.program import stamp_if_any
+from llamad.engine.program import as_recorded, stamp_if_any
 from llamad.engine.server import NoAnswer, Server, Slot
 from llamad.hardware import host
 from llamad.plan.keeping import Experience, reused
@@ -40,7 +40,7 @@ def _key(launch: Launch | None, stamps: dict[str, list[int]] | None = None) -> s
 
 def _key_of(run: Run) -> str | None:
     """None if a file has changed since the run was compiled, for then nobody knows which version it loaded."""
-    is_sure = all(list(stamp_if_any(path) or ())[:3] == then for path, then in run.stamps.items())
+    is_sure = all(as_recorded(stamp_if_any(path)) == then for path, then in run.stamps.items())
     return _key(run.launch, run.stamps) if is_sure else None
 
 
@@ -106,10 +106,8 @@ class Contexts:
         if not (stay := self._stay(model)):
             return
         launch, demand = stay.run.launch, model.request and model.request.demand
-        server, deadline = (
-            Server(launch.endpoint, launch.api_key, _RESTORE_SECONDS),
-            time.monotonic() + _RESTORE_SECONDS,
-        )
+        server = Server(launch.endpoint, launch.api_key, _RESTORE_SECONDS)
+        deadline = time.monotonic() + _RESTORE_SECONDS
         if launch.serving.has_adapters:
             with contextlib.suppress(NoAnswer):
                 stay.adapters = await in_thread(server.adapters)

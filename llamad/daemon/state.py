@@ -17,6 +17,7 @@ from llamad.config.source import Source
 from llamad.daemon.runner import Phase, Unit
 from llamad.daemon.tally import Tally
 from llamad.engine.endpoint import Endpoint
+from llamad.engine.program import as_recorded
 from llamad.generated import Rejection, write
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
@@ -132,7 +133,7 @@ class Model:
             return None
         inputs = self.compiled.inputs if self.compiled else {}
         for path, then in run.stamps.items():
-            if path in inputs and list(inputs[path] or ())[:3] != then:
+            if path in inputs and as_recorded(inputs[path]) != then:
                 return f"{path} has changed"
         if self.launch and self.launch.process != run.launch.process and not self.restart_pending:
             return "an upgrade has changed its options"

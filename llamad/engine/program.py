@@ -33,6 +33,11 @@ def stamp_if_any(path: str) -> Stamp | None:
         return None
 
 
+def as_recorded(stamp: Stamp | None) -> list[int]:
+    """The part that a launch keeps. Without the ctime, since a chmod does not change what a server loaded."""
+    return list(stamp or ())[:3]
+
+
 def command_words(binary: list[str] | None, search_path: str) -> list[str]:
     """The program and its first arguments. A bare name is looked up; a path stays as written."""
     program, *words = binary or ["llama-server"]
