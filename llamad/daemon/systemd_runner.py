@@ -162,9 +162,16 @@ class SystemdRunner:
         return [line async for line in lines_of(*command, f"_SYSTEMD_INVOCATION_ID={invocation}")]
 
     def log(self, name: str, lines: int, follow: bool) -> AsyncGenerator[str, None]:
-        command = ["journalctl", "--quiet", "--all", "--no-hostname", f"--unit={unit_name(name)}", f"--lines={lines}"]
-        return lines_of(*command, *(["--follow"] if follow else []))
+        return _journal(name, lines, "--no-hostname", *(["--follow"] if follow else []))
 
     def messages(self, name: str, since: float, lines: int) -> AsyncGenerator[str, None]:
-        command = ["journalctl", "--quiet", "--all", "--output=cat", "--follow", f"--unit={unit_name(name)}"]
-        return lines_of(*command, f"--since=@{since:.6f}", f"--lines={lines}")
+        return _journal(name, lines, "--output=cat", "--follow", f"--since=@{since:.6f}")
+
+
+async def _journal(name: str, lines: int, *options: str) -> AsyncGenerator[str, None]:
+    command = ["journalctl", "--quiet", "--all", f"--unit={unit_name(name)}"]
+    # Given a count and a unit that has logged nothing yet, --follow skips most of the first lines to arrive.
+    is_new = "--follow" in options and not [line async for line in lines_of(*command, "--lines=1")]
+    async with contextlib.aclosing(lines_of(*command, *options, f"--lines={'all' if is_new else lines}")) as found:
+        async for line in found:
+            yield line

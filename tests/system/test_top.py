@@ -62,6 +62,21 @@ def test_an_administrator_drives_it_in_tmux(forky):
         top.shows("all is well")
 
 
+def test_a_log_that_is_followed_from_before_a_first_start_is_whole(host):
+    host.configure("first", SMALL)
+    call = "import sys; sys.path.insert(0, '/usr/lib/llamad'); from llamad.control.client import Client"
+    tail = f"python3 -uc \"{call}; [print(reply) for reply in Client().stream('Tail', name='first')]\""
+    followers = [host.spawn(f"exec timeout 60 {command}") for command in (tail, "llamad logs -f first")]
+    wait_for(lambda: host.run("pgrep -fc '^journalctl.*--follow'").stdout.strip() == "2")
+    time.sleep(0.2)
+    host.sh("pkill -STOP -x journalctl; systemctl start llamad@first; journalctl --sync; pkill -CONT -x journalctl")
+    firsts = [follower.stdout.readline() for follower in followers]
+    host.sh("pkill -x timeout")
+    assert all("Starting llamad@first" in line for line in firsts), firsts
+    for follower in followers:
+        follower.communicate()
+
+
 def test_it_shows_other_machines_through_ssh(forky):
     forky.serve("smol", 8080, "")
     forky.sh("chmod 600 /etc/llamad/smol.toml; systemctl start ssh")
