@@ -24,6 +24,7 @@ from llamad.daemon.foreground_runner import ForegroundRunner, Steps
 from llamad.daemon.generator import Generator
 from llamad.daemon.hangs import watch_for_hangs
 from llamad.daemon.hook_api import HookApi
+from llamad.daemon.inputs import Inputs
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.pause import Pause
@@ -120,7 +121,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     await asyncio.sleep(0)  # under `llamad run`, the gateway then listens by the time that the control socket does
     servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))
     spawn(_tell_systemd(state))
-    spawn(sync.follow_inputs())
+    spawn(Inputs(state, sync, generator).follow())
     spawn(watch_for_hangs(state))
     log.info("watching %s; %s", layout.config, _summary(state))
     if not layout.systemd and not start:

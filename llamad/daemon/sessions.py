@@ -75,7 +75,7 @@ class Sessions:
     ) -> dict[str, Any]:
         if not (own := self._sessions.get(session)):
             raise standard_error("InvalidParameter", parameter="session")
-        own.usage = usage
+        before, own.usage = own.usage, usage
         for name, reported in usage.items():
             if name in own.leases and reported["returned"] >= own.leases[name]["id"]:
                 del own.leases[name]
@@ -88,7 +88,8 @@ class Sessions:
                 model.tally.count("requests")
                 model.tally.count("request_errors", record["status"] >= 500)
                 model.tally.count("wait_seconds", record["wait_seconds"])
-        self.changed.set()
+        if requests or not all(_is_only_busier(before.get(name), now) for name, now in usage.items()):
+            self.changed.set()
         return {}
 
     def is_leased(self, name: str) -> bool:
@@ -147,7 +148,7 @@ class Sessions:
         for model in self._state.listed():
             word = model.unit.phase.value if model.launch or model.alive else "invalid"
             if model.unit.phase is Phase.RUNNING:
-                word = "busy" if self.active(model.name) else "idle"
+                word = "idle"  # the gateway knows when it is busy
             if word != Phase.STOPPED.value:
                 states[model.name] = word
         return states
@@ -167,6 +168,11 @@ class Sessions:
             )
             self._made = (basis, table)
         return self._made[1]
+
+
+def _is_only_busier(before: Usage | None, now: Usage) -> bool:
+    """Nothing starts or stops because a running model has got another request."""
+    return bool(before and before["active"] <= now["active"] and {**before, "active": 0} == {**now, "active": 0})
 
 
 def _routes(model: Model) -> list[Route]:

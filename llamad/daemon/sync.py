@@ -20,7 +20,6 @@ from llamad.daemon.runner import Runner
 from llamad.daemon.scan import scan
 from llamad.daemon.state import Model, State
 from llamad.daemon.tasks import in_thread, spawn
-from llamad.engine.program import Stamp, stamp_if_any
 from llamad.generated import write
 from llamad.plan.launch import Launch
 from llamad.problems import Problem, errors
@@ -32,11 +31,6 @@ _DELETE_GRACE_SECONDS = 2
 # Past this, a slow model no longer holds up the rest of its batch.
 _BATCH_SECONDS = 1
 _STUCK_SECONDS = 15
-_FOLLOW_SECONDS = 5
-
-
-def _have_changed(inputs: dict[str, Stamp | None]) -> bool:
-    return any(stamp_if_any(path) != then for path, then in inputs.items())
 
 
 class Sync:
@@ -204,31 +198,6 @@ class Sync:
         except Exception as error:  # a fault of ours in one file must not stop the others
             log.exception("%s: internal error", model.name)
             return Compiled(None, [Problem(config.source.path, f"internal error: {error!r}")]), None
-
-    async def follow_inputs(self) -> None:
-        """Notice a rebuilt binary, a replaced model, a finished download or a freed disk.
-
-        By looking, since they are anywhere. A model that is stopped and fine is checked at its start instead.
-        """
-        looking: dict[Model, asyncio.Task[None]] = {}
-        while True:
-            await asyncio.sleep(_FOLLOW_SECONDS)
-            inputs = self._state.gateway.inputs
-            if inputs and bool(await in_thread(_have_changed, inputs)):
-                await self.rescan()
-            looking = {model: task for model, task in looking.items() if not task.done()}
-            for model in self._state.models.values():
-                if model.config and (model.run or model.deferred or errors(model.problems)) and model not in looking:
-                    looking[model] = spawn(self._follow(model))
-
-    async def _follow(self, model: Model) -> None:
-        inputs = model.compiled.inputs if model.compiled else {}
-        changed = await in_thread(_have_changed, inputs)
-        model.doubts = model.doubts + 1 if model.compiled and model.compiled.inconclusive else 0
-        retry = model.doubts.bit_count() == 1  # after 1, 2, 4, 8… rounds: each try runs the binary
-        unwritten = self._generator.could_not_write(model) or (model.deferred and not model.current)
-        if changed or retry or unwritten:
-            await self.compile_again(model)
 
     async def _remove(self, model: Model) -> None:
         await asyncio.sleep(_DELETE_GRACE_SECONDS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import json
 import logging
@@ -134,12 +135,18 @@ class Service:
         if inspect.isasyncgenfunction(method) and (not call.get("more") or call.get("oneway")):
             raise standard_error("ExpectedMore")
         given = {key: value for key, value in (call.get("parameters") or {}).items() if value is not None}
-        declared = dict(list(inspect.signature(method).parameters.items())[1:])
+        declared = _parameters(method.__func__)
         for key in {*given, *declared}:
             kind = declared[key].annotation if key in declared else None
             if not kind or type(given.get(key, declared[key].default)) is not (get_origin(kind) or kind):
                 raise standard_error("InvalidParameter", parameter=key)
         return method(peer, **given)
+
+
+@functools.cache
+def _parameters(function: Any) -> dict[str, inspect.Parameter]:
+    """Those after self and the peer."""
+    return dict(list(inspect.signature(function).parameters.items())[2:])
 
 
 async def _read(reader: asyncio.StreamReader) -> dict[str, Any] | None:

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 # watchfiles wakes this often even when nothing happens, so it is slow to cost nothing. A signal covers the usual save.
 _STEP_MS = 1000
+# A link on the way can be pointed elsewhere with no event in a watched folder, so where there are links, it also looks.
+_LINKED_LOOK_MS, _PLAIN_LOOK_MS = 5000, 60_000
 # A save, or a batch of them, is taken as finished once the folder has been quiet for this long.
 _QUIET_SECONDS = 0.012
 _EVENTS = fcntl.DN_MODIFY | fcntl.DN_CREATE | fcntl.DN_DELETE | fcntl.DN_RENAME | fcntl.DN_MULTISHOT
@@ -58,11 +60,11 @@ class Watcher:
             try:
                 targets = await in_thread(_targets, self._folder)
                 with self._signals({path for path, _ in targets}):
+                    self._on_change(set())  # for what changed before the signals were in place
                     await self._watch(targets)
             except Exception as error:  # watchfiles also gives up on a file name that is not UTF-8
                 log.warning("cannot watch %s (%r); looking every few seconds instead", self._folder, error)
                 await asyncio.sleep(5)
-            if not self._stopping.is_set():
                 self._on_change(set())
 
     async def _watch(self, targets: set[tuple[str, int]]) -> None:
@@ -75,14 +77,12 @@ class Watcher:
             step=_STEP_MS,
             stop_event=self._stopping,
             recursive=False,
-            rust_timeout=5000,
+            rust_timeout=_PLAIN_LOOK_MS if watched == {str(self._folder)} else _LINKED_LOOK_MS,
             yield_on_timeout=True,
         )
-        is_first = True
         async with contextlib.aclosing(changes):
             async for batch in changes:
-                if batch or is_first:  # the first also covers what changed before the watch was in place
+                if batch:
                     self._on_change({path for _, path in batch})
-                is_first = False
                 if await in_thread(_targets, self._folder) != targets:
                     return

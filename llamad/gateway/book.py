@@ -42,7 +42,7 @@ class Book:
         self._lost_at: float | None = time.monotonic()
         self._table: tuple[Table, dict[str, Route], list[str]] | None = None
         self._has_table = threading.Event()
-        self.states: dict[str, str] = {}
+        self._states: dict[str, str] = {}
         # There is something to report; and the daemon should hear of it at once.
         self.changed, self.urgent = threading.Event(), threading.Event()
 
@@ -52,6 +52,11 @@ class Book:
             raise Refusal(503, "llamad is not running; see `systemctl status llamad`")
         assert self._table
         return self._table
+
+    def state(self, model: str) -> str | None:
+        """None while it is stopped."""
+        word, account = self._states.get(model), self._accounts.get(model)
+        return "busy" if word == "idle" and account and account.active else word
 
     def acquire(self, model: str, while_waiting: Callable[[], None]) -> Lease:
         with self._lock:
@@ -112,7 +117,7 @@ class Book:
             routes = {route["name"]: route for route in table["routes"]}
             self._table = (table, routes, sorted({key for route in table["routes"] for key in route["keys"]}))
             self._has_table.set()
-        self.states = orders["states"]
+        self._states = orders["states"]
         with self._lock:
             self._lost_at = None
             for model in self._accounts.keys() | orders["leases"].keys():

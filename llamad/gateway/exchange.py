@@ -77,7 +77,7 @@ class Exchange:
             self._spoke_at, model = time.monotonic(), self._route["model"]
             self._streams = routing.wants_stream(self._request) if self._streams is None else self._streams
             if self._streams:
-                self._reply.keep_alive(f"{model} is {self._book.states.get(model, 'waiting for room')}")
+                self._reply.keep_alive(f"{model} is {self._book.state(model) or 'waiting for room'}")
 
     def _record(self, status: int) -> RequestRecord:
         reply = self._reply

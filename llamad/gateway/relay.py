@@ -7,6 +7,8 @@ import socket
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import filterfalse
 
 from llamad.engine.endpoint import Endpoint, connect
 from llamad.gateway.refusal import ClientLeft, Refusal
@@ -157,19 +159,16 @@ def _counted(server: socket.socket, reply: Reply, left: int) -> None:
 
 
 def _stream(server: socket.socket, reply: Reply) -> None:
-    wire, keep = reply.wire, reply.tail.append
-    source, sink, read, write = server.fileno(), wire.sock.fileno(), os.read, os.write
-    is_plain = type(server) is socket.socket
+    wire, tail = reply.wire, reply.tail
+    tokens = iter(partial(os.read, server.fileno(), _TOKEN_BYTES), b"")
     while data := _receive(server, wire):
         reply.first_byte_at, reply.opening = reply.first_byte_at or time.monotonic(), reply.opening or data
         wire.send(data)
-        keep(data)
-        # Once for each token, with the processor's caches cold, so it is little more than its two system calls.
-        with contextlib.suppress(OSError):  # the slow way above then finds out what it was
-            while is_plain and (data := read(source, _TOKEN_BYTES)):
-                keep(data)
-                try:
-                    if (written := write(sink, data)) < len(data):
-                        wire.send(data[written:])
-                except OSError:
-                    raise ClientLeft from None
+        tail.append(data)
+        if type(server) is socket.socket:
+            # Each token finds the processor's caches cold, so this loop runs no bytecode: note it, send it, keep it.
+            read = deque([data], maxlen=1)
+            with contextlib.suppress(OSError):  # of a read, the slow way above then finds out what it was
+                tail.extend(filterfalse(wire.sock.sendall, filterfalse(read.append, tokens)))
+            if read[0] is not tail[-1]:
+                raise ClientLeft

@@ -16,7 +16,7 @@ from llamad.gateway.wire import Request, Wire
 
 _UPSTREAM = re.compile(rb"/upstream/([^/?]+)(/[^?]*)?(\?.*)?")
 _CLOSE = b"Connection: close\r\n"
-_LOADED = ("idle", "busy", "asleep")
+_LOADED = ("idle", "busy")
 
 
 class Gateway:
@@ -74,7 +74,7 @@ class Gateway:
         guard.check_route(request.method, target, table)
         route = routing.find(name or routing.model_named(request), routes)
         guard.admit_to(request, passed, wire.address, table, route["model"], route["keys"])
-        if request.query("autoload") == "false" and self._book.states.get(route["model"]) not in _LOADED:
+        if request.query("autoload") == "false" and self._book.state(route["model"]) not in _LOADED:
             raise Refusal(400, f"{route['model']} is not loaded", "model_not_loaded")
         return Exchange(self._book, request, route, reply).run(target, passed.key if route["keys"] else None)
 
@@ -125,7 +125,7 @@ class Gateway:
     def _entry(self, route: Route) -> dict[str, object]:
         entry = {"id": route["name"], "object": "model", "created": 0, "owned_by": "llamad", "root": route["model"]}
         entry |= {"type": "model", "display_name": route["name"], "created_at": "1970-01-01T00:00:00Z"}  # Anthropic's
-        return entry | {"state": self._book.states.get(route["model"], "stopped"), "context_length": route["context"]}
+        return entry | {"state": self._book.state(route["model"]) or "stopped", "context_length": route["context"]}
 
     def _metrics(self) -> bytes:
         from llamad.control.metrics import exposition

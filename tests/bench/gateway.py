@@ -44,7 +44,7 @@ def added_latency(size):
 def cpu_per_token():
     """In mid-stream, and over a whole request, which adds what its beginning and its end cost."""
     middle, whole = ({peer: [] for peer in managers} for _ in range(2))
-    for _ in range(9):
+    for _ in range(21):
         for peer in managers:
             pids, marks = peer.pids(), []
             before = cpu_seconds(pids)
