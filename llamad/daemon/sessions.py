@@ -75,7 +75,7 @@ class Sessions:
     ) -> dict[str, Any]:
         if not (own := self._sessions.get(session)):
             raise standard_error("InvalidParameter", parameter="session")
-        before, own.usage = own.usage, usage
+        own.usage = usage
         for name, reported in usage.items():
             if name in own.leases and reported["returned"] >= own.leases[name]["id"]:
                 del own.leases[name]
@@ -88,15 +88,14 @@ class Sessions:
                 model.tally.count("requests")
                 model.tally.count("request_errors", record["status"] >= 500)
                 model.tally.count("wait_seconds", record["wait_seconds"])
-        if requests or not all(_is_only_busier(before.get(name), now) for name, now in usage.items()):
-            self.changed.set()
+        self.changed.set()
         return {}
 
     def is_leased(self, name: str) -> bool:
         return any(name in session.leases for session in self._sessions.values())
 
     def active(self, name: str) -> int:
-        """A lease comes back only when its requests have ended."""
+        """It may be too low for an open lease. A lease comes back only when its requests have ended."""
         holding = [session.usage for session in self._sessions.values() if name in session.leases]
         return sum(usage[name]["active"] for usage in holding if name in usage)
 
@@ -168,11 +167,6 @@ class Sessions:
             )
             self._made = (basis, table)
         return self._made[1]
-
-
-def _is_only_busier(before: Usage | None, now: Usage) -> bool:
-    """Nothing starts or stops because a running model has got another request."""
-    return bool(before and before["active"] <= now["active"] and {**before, "active": 0} == {**now, "active": 0})
 
 
 def _routes(model: Model) -> list[Route]:

@@ -62,8 +62,7 @@ class Book:
         with self._lock:
             account = self._accounts[model]
             if account.lease and account.lease["mode"] != DRAIN:
-                account.active += 1
-                self._note()
+                account.active += 1  # the daemon hears of it once it wants the lease back
                 return account.lease
             if sum(len(other.waiters) for other in self._accounts.values()) >= MAX_WAITING:
                 raise Refusal(429, f"{MAX_WAITING} requests are waiting for models already")
@@ -124,6 +123,8 @@ class Book:
                 account, lease = self._accounts[model], orders["leases"].get(model)
                 lease = lease if lease and lease["id"] > account.returned else None
                 is_new = lease and not (account.lease and account.lease["id"] == lease["id"])
+                if lease and lease["mode"] != OPEN and lease != account.lease:
+                    self._note(urgent=True)  # it may have been taken for idle
                 account.lease = lease
                 # A model that was loaded for some requests serves those, even if it must make way at once.
                 if lease and (lease["mode"] != DRAIN or (is_new and lease["admits"])):

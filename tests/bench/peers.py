@@ -13,6 +13,8 @@ from timing import CONFIG, MODEL, healthy, run, until
 
 CONTEXT = 8192
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+# In a session of its own, like every service. The kernel schedules by session, and a switch within one costs less.
+SERVICE = QUIET | {"start_new_session": True}
 
 
 class Peer:
@@ -64,7 +66,7 @@ class Bare(Peer):
     def load(self, model):
         if model != self.model:
             self.unload()
-            self.model, self.process = model, subprocess.Popen(["llama-server", *self.options], **QUIET)
+            self.model, self.process = model, subprocess.Popen(["llama-server", *self.options], **SERVICE)
             until(lambda: healthy(self.port) or time.sleep(0.002))
 
     def chat(self, model, *arguments, **more):
@@ -127,7 +129,7 @@ class Router(Peer):
         sections = "".join(f"[{name}]\nmodel = {MODEL}\nctx-size = {CONTEXT}\nthreads = 1\n" for name in "ab")
         Path("/tmp/preset.ini").write_text(sections)
         command = ["llama-server", "--models-preset", "/tmp/preset.ini", "--models-max", "1", "--port", str(self.port)]
-        self.process = subprocess.Popen(command, **QUIET)
+        self.process = subprocess.Popen(command, **SERVICE)
         until(lambda: healthy(self.port))
 
     def pids(self):
@@ -149,7 +151,7 @@ class Ollama(Router):
 
     def __init__(self):
         self.env = os.environ | {"OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_NO_CLOUD": "1", "OLLAMA_KEEP_ALIVE": "1h"}
-        self.process = subprocess.Popen(["/opt/ollama/bin/ollama", "serve"], env=self.env, **QUIET)
+        self.process = subprocess.Popen(["/opt/ollama/bin/ollama", "serve"], env=self.env, **SERVICE)
         until(lambda: not subprocess.run(["curl", "-f", f"127.0.0.1:{self.port}"], **QUIET).returncode)
         for name in "ab":
             # It keeps one runner for each distinct file.
