@@ -44,8 +44,9 @@ reference: $(READY)
 	$(BIN)/python -m tools.reference
 
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+# llamad downloads over plain HTTP, so the package goes without hf-xet.
 lock:
-	$(LOCK) pyproject.toml --output-file requirements/runtime.txt
+	$(LOCK) pyproject.toml --no-emit-package hf-xet --output-file requirements/runtime.txt
 	$(LOCK) pyproject.toml --group dev --constraint requirements/runtime.txt --output-file requirements/dev.txt
 
 clean:
@@ -60,6 +61,6 @@ $(READY): requirements/dev.txt
 
 build/wheels/.ready: requirements/runtime.txt | $(READY)
 	rm -rf $(@D)
-	$(BIN)/pip wheel --quiet --require-hashes --no-build-isolation --requirement $< --wheel-dir $(@D)
-	@! ls $(@D) | grep -Ev -e '-(none|abi3)-' || { echo "That wheel fits only one Python version."; exit 1; }
+	$(BIN)/pip wheel --quiet --no-deps --require-hashes --no-build-isolation --requirement $< --wheel-dir $(@D)
+	@! ls $(@D) | grep -Ev -e '-(none|abi3)-' -e ^pyyaml- || { echo "That wheel fits only one Python version."; exit 1; }
 	@touch $@

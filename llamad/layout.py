@@ -41,6 +41,11 @@ class Layout:
     def socket(self) -> Path:
         return self.runtime / address.SOCKET
 
+    @property
+    def hub(self) -> Path:
+        """The downloads that all models share."""
+        return self.cache.with_name("llamad-hub" if self.systemd else "hub")
+
     # A model's name never starts with a dot, so these two cannot be a model's folder.
     @property
     def probe_cache(self) -> Path:

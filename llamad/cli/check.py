@@ -54,6 +54,7 @@ def _notes(launch: Launch, request: Request) -> list[str]:
     """What `gpu` resolves to, and what even an idle machine could not hold."""
     labels = {card.id: card.label for card in request.cards}
     notes = [f"on {', then '.join(labels[card] for card in launch.gpus)}"] if launch.gpus else []
+    notes += [f"{launch.download} is downloaded at its first start, or by `llamad pull`"] if launch.download else []
     pools = ledger.empty_pools(request.cards, host.memory().total)
     alone = ledger.decide(request, [], pools)
     if launch.why_cpu:

@@ -36,12 +36,14 @@ def run(arguments: argparse.Namespace) -> int:
     layout, word = find_layout(arguments.config_dir), arguments.model
     is_file = word.lower().endswith(".gguf") or (not word.endswith(".toml") and ("/" in word or os.path.isfile(word)))
     request = _of_file(word, arguments) if is_file else _of_model(layout, word, arguments)
-    if not request:
-        return 1
+    return show(layout, request, as_json=arguments.json) if request else 1
+
+
+def show(layout: Layout, request: Request, *, as_json: bool = False) -> int:
     enabled = [request if other.name == request.name else other for other in _enabled(layout)]
     cards = {card.id: card for asker in (request, *enabled) for card in asker.cards}
     found = report(request, enabled, ledger.without(_pools(list(cards.values())), [request.name]))
-    print(json.dumps(found, indent=2) if arguments.json else describe(found))
+    print(json.dumps(found, indent=2) if as_json else describe(found))
     return 0 if found["fits"] else 1
 
 
@@ -97,8 +99,10 @@ def _of_model(layout: Layout, word: str, arguments: argparse.Namespace) -> Reque
         print_problems(problems, sys.stderr)
         return None
     (request,) = found.requests.values()
+    if any(launch.download for launch in found.launches.values()):
+        raise Invalid(f"{name} has not been downloaded", f"run `llamad pull {name}` first")
     if not request.demand:
-        raise Invalid(f"{name} has no local file whose header gives its shape", "give a GGUF file as `model`")
+        raise Invalid(f"the header of {name} does not give its layers, width and context", "download it again")
     return replace(request, demand=_tried(request.demand, arguments))
 
 

@@ -34,6 +34,20 @@ def build_parser() -> argparse.ArgumentParser:
             command.add_argument("names", metavar="NAME", nargs=models, type=_model_name, help="a model")
         return command
 
+    add = verb("add", "write the file for a model, and say what fits and what to run next")
+    add.add_argument("name", metavar="NEW-NAME", help="what clients will call it")
+    add.add_argument("model", metavar="FILE", help="a GGUF file, or a Hugging Face repository as org/repo:QUANT")
+    add.add_argument("flags", metavar="FLAG", nargs="*", help="after --, any options of llama-server")
+    add.add_argument("--binary", metavar="FILE", help="the llama-server to run (default: the one that you would)")
+    setup = verb("import", "convert a script, unit, router preset, llama-swap config or compose file", "import_setup")
+    setup.add_argument("file", metavar="FILE", help="or - for what is pasted or piped")
+    setup.add_argument("--out", metavar="DIR", help="write the files there, overwriting none (default: print them)")
+    pull = verb("pull", "download models from Hugging Face, or bring them up to date")
+    pull.add_argument("names", metavar="NAME", nargs="*", help="org/repo:QUANT, or a model that has `hf`")
+    instead = pull.add_mutually_exclusive_group()
+    instead.add_argument("--list", action="store_true", help="list what has been downloaded")
+    instead.add_argument("--remove", action="store_true", help="delete these; with no QUANT, the whole repository")
+    doctor = verb("doctor", "check this machine as the units see it, and give a fix for each finding")
     check = verb("check", "report every problem in the model files, and say what saving a draft would do")
     check.add_argument("files", metavar="FILE", nargs="*", help="a file, or a model's name (default: all)")
     show = verb("show", "print the config.ini and the drop-in that a model's file gives", models=1)
@@ -52,7 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "-ctk", "-ctv", "--cache-type", choices=["f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"], help="of K and V"
     )
-    for command in (check, show, edit, fit):
+    for command in (add, doctor, check, show, edit, fit):
         command.add_argument("--config-dir", metavar="DIR", help="the folder of TOML files (default: the daemon's)")
     status = verb("status", "show the state, speed and address of each model", models="*")
     for command in (status, gpus, fit):

@@ -31,7 +31,6 @@ def keeps_contexts(
         "`slots` is off": options.get("slots") == "false",
         "`metrics` is off": options.get("metrics") == "false",
         "an `EnvironmentFile` can change unseen": "EnvironmentFile" in config.service,
-        "the weights behind `hf` can change unseen": bool(config["hf"]),
         "an embedder has no conversations": serving.embeds,
         "this build cannot save a slot": "slot-save-path" not in build,
     }

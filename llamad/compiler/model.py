@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from llamad.compiler import keeping, listener, memory, options
+from llamad.compiler import hub, keeping, listener, memory, options
 from llamad.compiler.access import READ, SEARCH, WRITE, Account, Missing, group_ids, other_writer, trace
 from llamad.compiler.files import Files, mount_points
 from llamad.compiler.gpu import Gpus
@@ -26,6 +26,7 @@ from llamad.engine.program import SYSTEM_PATH, Stamp, command_words, find_librar
 from llamad.engine.wishes import Wishes, read_wishes
 from llamad.generated import Store
 from llamad.hardware import host
+from llamad.hub.cache import Wanted
 from llamad.layout import Layout
 from llamad.plan import pinning
 from llamad.plan.cards import CardMissing
@@ -53,6 +54,7 @@ class Compiled:
     requests: dict[str, Request] = field(default_factory=dict)  # by their basis
     card_fault: str | None = None
     card_late: bool = False
+    why_cpu: str | None = None
 
     def request(self, launch: Launch | None) -> Request | None:
         return self.requests.get(launch.placement.basis) if launch and launch.placement else None
@@ -80,6 +82,7 @@ def compile_model(
         {work.request.basis: work.request} if work.request else {},
         work.card_fault,
         work.gpus.late or bool(work.card_fault),
+        work.gpus.why_cpu,
     )
 
 
@@ -95,6 +98,8 @@ class _Compilation:
         self.request: Request | None = None
         self.card_fault: str | None = None
         self.inconclusive = False
+        self.origin: Wanted | None = None
+        self.downloaded: str | None = None
         account = Account() if layout.systemd else Account.of(os.geteuid())
         self.user: Account | None = None
         with self.blaming(config.entry("user")):
@@ -148,11 +153,14 @@ class _Compilation:
             self._model()
             return None
         digest = options.digest(config, wishes, secrets)
+        if config["hf"]:
+            self.origin, self.downloaded = hub.resolve(config.entry("hf"), wishes, self.files, self.layout.hub)
         mlock = drift.locks_memory(wishes)
         drift.translate(wishes, build, self.problems)
         arguments = self._user_arguments(wishes, build)
         # The model comes after the dry run, whose answer then holds for every model with these options.
         own = self._model() | options.listening(endpoint)
+        arguments += self._default_arguments(wishes, build)
         pin, placement, given = pinning.NONE, None, option_values(arguments, build, self.env)
         served = serving(config, given, self.problems)
         if not errors(self.problems):
@@ -194,7 +202,7 @@ class _Compilation:
             names=listener.claim(config).names,
             drain_seconds=config["drain-timeout"],
             reads_ini=build.reads_ini,
-            needs_network=bool(config["hf"]) or on_one_address or "rpc" in wishes,
+            needs_network=on_one_address or not wishes.keys().isdisjoint(["rpc", "hf-repo-draft", "mmproj-url"]),
             shares_port="reuse-port" not in build,
             mounts=mount_points(self.files.routes),
             gpus=placement.cards if placement else [],
@@ -202,6 +210,8 @@ class _Compilation:
             why_cpu=self.gpus.why_cpu,
             serving=served,
             logs_prompts=logs_prompts(given, self.env, build),
+            origin=self.origin,
+            needs_download=bool(self.origin and not self.downloaded),
         )
 
     def _find_program(self) -> None:
@@ -238,7 +248,10 @@ class _Compilation:
         if config["model"] and config["hf"]:
             self.problems.append(config.entry("hf").problem("both `model` and `hf` are set", "keep one of them"))
         elif config["hf"]:
-            return {"hf-repo": config["hf"]}
+            if self.downloaded:
+                with self.blaming(config.entry("hf")):
+                    self.headers["model"] = [self.files.need_gguf(self.downloaded, "a model")]
+            return {"model": self.downloaded or "(not downloaded yet)"}
         elif config["model"]:
             with self.blaming(config.entry("model")):
                 path = self.files.absolute(config["model"], config.entry("model"))
@@ -282,9 +295,13 @@ class _Compilation:
             with self.blaming(Entry(self.config.source, ("server",), None)):
                 self.problems += self.probes.dry_run(target, build, tried)
         self.problems += options.environment_problems(self.config, wishes, build)
-        defaults = options.defaults(self.config, wishes, build)
+        return arguments
+
+    def _default_arguments(self, wishes: Wishes, build: Build) -> list[Argument]:
+        header = self.headers["model"][0][0] if "model" in self.headers else None
+        defaults = options.defaults(self.config, wishes, build, header)
         unset = {key: wish for key, wish in defaults.items() if build.options[key].env not in self.env}
-        return arguments + spell_all(unset, build, self._place_path, self.problems)
+        return spell_all(unset, build, self._place_path, self.problems)
 
     def _place(
         self, given: dict[str, str], build: Build, path: str | None

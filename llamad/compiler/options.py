@@ -1,6 +1,7 @@
 """The user's options as a whole: what llamad adds to them, and what identifies them."""
 
 import hashlib
+import re
 
 from llamad.compiler.secrets import Secrets
 from llamad.config.kinds import truth
@@ -10,23 +11,35 @@ from llamad.engine import drift
 from llamad.engine.arguments import ORDERED
 from llamad.engine.build import Build
 from llamad.engine.endpoint import Endpoint
+from llamad.engine.gguf import Header
 from llamad.engine.values import takes_path
 from llamad.engine.wishes import Wish, Wishes
 from llamad.problems import Problem
 
+_CHUNK_TOKENS = 2048
 
-def defaults(config: ModelConfig, wishes: Wishes, build: Build) -> Wishes:
+
+def defaults(config: ModelConfig, wishes: Wishes, build: Build, header: Header | None) -> Wishes:
     """Where the build has the option and the user has not set it."""
-    slots = str(wishes["parallel"].value) if "parallel" in wishes else ""
+    asked = {key: entry.value for name, entry in config.env.items() if (key := build.variables.get(name))}
+    asked |= {key: wish.value for key, wish in wishes.items()}
+
+    def number(key: str) -> int:
+        return int(asked[key]) if re.fullmatch(r"\d{1,9}", str(asked.get(key))) else 0
+
+    slots = min(number("parallel"), 1024)
     values: dict[str, object] = {
         "alias": config.name,
         "metrics": True,  # the only place that shows the queue
         "cors-origins": "localhost",
-        # Each waiting request holds a thread, and /health needs one too.
-        "threads-http": 32 + (min(int(slots), 1024) if slots.isdecimal() else 0),
+        "threads-http": 32 + slots,  # each waiting request holds a thread, and /health needs one too
     }
-    if any(key in wishes and truth(wishes[key].value) for key in ("embeddings", "reranking")):
-        values["cache-ram"] = 0  # it never sees a prompt twice
+    if header and header.purpose and not header.can_generate and not asked.keys() & {"embeddings", "reranking"}:
+        asked[header.purpose] = values[header.purpose] = True
+    if truth(asked.get("embeddings")) or truth(asked.get("reranking")):
+        # A chunk must fit in one micro-batch, and in its slot while the others are full. No prompt comes twice.
+        chunk = number("ubatch-size") or number("batch-size") or _CHUNK_TOKENS
+        values |= {"ubatch-size": chunk, "batch-size": chunk, "ctx-size": chunk * (slots or 4), "cache-ram": 0}
     if "jinja" in build and not build.options["jinja"].off:
         values["jinja"] = True  # as in every later build; tool calls and template arguments need it
     entry = Entry(config.source, ("server",), None)

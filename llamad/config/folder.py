@@ -17,13 +17,16 @@ HOST_FILE = "llamad.toml"
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
+def name_from(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip("-_.")[:64] or "model"
+
+
 def name_problem(path: Path) -> Problem | None:
     if path.suffix == ".toml" and NAME.fullmatch(path.stem):
         return None
     stem = re.sub(r"(?i)\.toml(\.txt)?$", "", path.name)
-    better = re.sub(r"[^A-Za-z0-9_.-]+", "-", stem).strip("-_.")[:64] or "model"
     message = "a model's file name is up to 64 letters, digits, `.`, `_` and `-`, then .toml"
-    return Problem(path, message, f"rename it to {better}.toml")
+    return Problem(path, message, f"rename it to {name_from(stem)}.toml")
 
 
 def list_models(folder: Path) -> tuple[dict[str, Path], list[Problem]]:

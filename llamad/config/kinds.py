@@ -12,6 +12,7 @@ _SIZE = r"(\d+(?:\.\d+)?) ?([KMGT])(i?B)?"
 # No argument or variable can hold NUL, and systemd refuses Unicode's noncharacters.
 _LAST_OF_PLANES = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
 UNPASSABLE = re.compile(f"[\0\ufdd0-\ufdef{_LAST_OF_PLANES}]")
+REPOSITORY_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:[\w.-]{1,50})?", re.ASCII)
 _TRUTH = {"true": True, "on": True, "yes": True, "1": True, "enabled": True}
 _TRUTH |= {"false": False, "off": False, "no": False, "0": False, "disabled": False}
 
@@ -103,7 +104,7 @@ def _command(value: Any) -> list[str]:
 
 
 def _repository(value: Any) -> str:
-    _require(re.fullmatch(r"[\w.-]+/[\w.-]+(:[\w.-]+)?", _text(value)))
+    _require(REPOSITORY_NAME.fullmatch(_text(value)))
     return str(value)
 
 

@@ -30,7 +30,7 @@ MODEL = _table(
     Setting(
         "hf",
         kinds.REPOSITORY,
-        "A Hugging Face repository, which llama-server downloads into the model's cache folder.",
+        "A Hugging Face repository. It is downloaded at the first start, into a cache that all models share.",
         server_names=("hf", "hfr", "hf-repo"),
     ),
     Setting(

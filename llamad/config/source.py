@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from llamad.problems import Invalid, Problem
 
@@ -41,6 +41,15 @@ _SYNTAX_FIXES = [
 Keys = tuple[str, ...]
 
 
+def text_in(file: BinaryIO, name: str, limit: int = MAX_BYTES) -> str:
+    if len(data := file.read(limit + 1)) > limit:
+        raise Invalid(f"{name} is larger than the limit of {limit // 1024} KiB", "is it the right file?")
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise Invalid(f"{name} is not UTF-8 text", "save it as UTF-8") from None
+
+
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     """The text of a small file that a user wrote."""
     try:
@@ -48,12 +57,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise Invalid(f"{path} is not a regular file")
-            data = file.read(limit + 1)
-        if len(data) > limit:
-            raise Invalid(f"{path} is larger than the limit of {limit // 1024} KiB", "is it the right file?")
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except UnicodeDecodeError:
-        raise Invalid(f"{path} is not UTF-8 text", "save it as UTF-8") from None
+            return text_in(file, str(path), limit)
     except PermissionError:
         raise Invalid(f"you may not read {path}", "run the command with sudo") from None
     except OSError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from llamad.control.types import GpuStatus, Holder, ModelStatus, Status
+    from llamad.control.types import Download, GpuStatus, Holder, ModelStatus, Status
 
 UNKNOWN = "-"
 
@@ -81,6 +81,13 @@ def memory(model: ModelStatus) -> str:
     return UNKNOWN if model["ram_bytes"] is None else f"{size(model['ram_bytes'])} RAM"
 
 
+def progress(download: Download) -> str:
+    done, total = download["done_bytes"], download["total_bytes"]
+    if not total:
+        return f"{download['name']}: starting its download"
+    return f"{download['name']}: [{'#' * (20 * done // total):.<20}] {size(done)} of {size(total)}"
+
+
 def problems(status: Status) -> list[str]:
     found = [f"{model['name']}: {model['problem']}" for model in status["models"] if model["problem"]]
     return [printable(problem) for problem in status["problems"] + found]
@@ -89,6 +96,7 @@ def problems(status: Status) -> list[str]:
 def notes(status: Status) -> list[str]:
     """What is under way or due, and is no problem."""
     found = ["paused: no model runs, and requests get 503, until `llamad resume`"] * status["paused"]
+    found += map(progress, status["downloads"])
     for model in status["models"]:
         if model["restart_pending"]:
             found.append(f"{model['name']}: restart pending; its new settings apply once its requests have finished")
@@ -99,7 +107,8 @@ def notes(status: Status) -> list[str]:
 
 def first_steps(status: Status) -> str:
     return (
-        f"No models yet. Write {printable(status['config_dir'])}/NAME.toml:\n\n"
+        "No models yet. Run `sudo llamad add NAME /path/to/model.gguf`, or write "
+        f"{printable(status['config_dir'])}/NAME.toml:\n\n"
         '    model = "/path/to/model.gguf"\n\n'
         + (f'Then ask {printable(url)} for "NAME", or run' if (url := status["gateway_url"]) else "Then run")
         + ": llamad start NAME"

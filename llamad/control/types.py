@@ -108,6 +108,12 @@ class File(TypedDict):
     text: str | None
 
 
+class Download(TypedDict):
+    name: str
+    done_bytes: int
+    total_bytes: int | None
+
+
 class Status(TypedDict):
     host: str
     config_dir: str
@@ -119,5 +125,6 @@ class Status(TypedDict):
     problems: list[str]
     gateway_url: str | None
     paused: bool
+    downloads: list[Download]
     requests: list[RequestRecord]
     events: list[Event]

@@ -5,6 +5,7 @@ import logging
 import time
 
 from llamad.daemon import preflight
+from llamad.daemon.downloads import Downloads
 from llamad.daemon.generator import Generator
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.lifecycle import Lifecycle
@@ -37,8 +38,9 @@ class Admission:
         lifecycle: Lifecycle,
         ledger: Ledger,
         scheduler: Scheduler,
+        downloads: Downloads,
     ) -> None:
-        self._state, self._runner, self._generator = state, runner, generator
+        self._state, self._runner, self._generator, self._downloads = state, runner, generator, downloads
         self._sync, self._lifecycle, self._ledger, self._scheduler = sync, lifecycle, ledger, scheduler
 
     async def admit(self, name: str) -> Launch | None:
@@ -59,6 +61,8 @@ class Admission:
             await self._sync.refresh_mounted(model, self._runner)
         if model.alive:
             return None
+        if not (model.own_start or self._is_automatic(model)):  # those have had their try, or use the earlier version
+            await self._downloads.provide(model)
         try:
             await self._judge(model)
         finally:
@@ -126,6 +130,8 @@ class Admission:
             raise Invalid(f"there is no {path}", did_you_mean(model.name, known) or 'create it, with model = "FILE"')
         if not model.launch or model.stuck:
             raise Invalid(summary(model.problems) or model.problem() or "its file is still being written")
+        if model.launch.download:
+            raise Invalid(model.download_problem() or f"it is not downloaded; run `llamad pull {model.name}`")
         if model.compiled and model.compiled.card_fault:  # the generated files may name another card by now
             raise Invalid(model.compiled.card_fault)
         while self._port_is_being_left(model):

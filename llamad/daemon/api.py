@@ -8,9 +8,11 @@ from typing import Any
 
 from llamad.compiler.access import group_ids
 from llamad.config.folder import NAME
+from llamad.config.kinds import REPOSITORY_NAME
 from llamad.control.client import INTERFACE, CallError
 from llamad.control.types import Status
 from llamad.daemon import viewing
+from llamad.daemon.downloads import Downloads
 from llamad.daemon.generator import Generator
 from llamad.daemon.pause import Pause
 from llamad.daemon.report import Report
@@ -20,25 +22,35 @@ from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.daemon.varlink import Peer, Service, standard_error
+from llamad.hub.cache import Wanted
 
 ADMIN_GROUP = "llamad"
 MAX_LOG_LINES = 100_000
 Reply = dict[str, Any]
 
 
+def _failed(name: str, reason: str) -> CallError:
+    return CallError(f"{INTERFACE}.Failed", {"name": name, "reason": reason})
+
+
 class ControlApi:
     def __init__(
-        self, state: State, sync: Sync, generator: Generator, pause: Pause, runner: Runner, report: Report
+        self,
+        state: State,
+        sync: Sync,
+        generator: Generator,
+        pause: Pause,
+        runner: Runner,
+        report: Report,
+        downloads: Downloads,
     ) -> None:
-        self._generator, self._pause = generator, pause
+        self._generator, self._pause, self._downloads = generator, pause, downloads
         self._state, self._sync, self._runner, self._report = state, sync, runner, report
 
     def service(self) -> Service:
         reading = [self.get_status, self.watch, self.get_ledger, self.get_setup, self.get_files]
-        return Service(
-            INTERFACE,
-            [*reading, self.start, self.stop, self.restart, self.reload, self.pause, self.resume, self.logs, self.tail],
-        )
+        changing = [self.start, self.stop, self.restart, self.reload, self.pause, self.resume]
+        return Service(INTERFACE, [*reading, *changing, self.logs, self.tail, self.pull, self.remove_download])
 
     def _may_control(self, peer: Peer) -> bool:
         return peer.uid in (0, os.geteuid()) or not peer.gids.isdisjoint(group_ids([ADMIN_GROUP]).values())
@@ -93,7 +105,7 @@ class ControlApi:
             self._pause.forget(name)
         else:
             if self._state.paused:
-                raise CallError(f"{INTERFACE}.Failed", {"name": name, "reason": PAUSED})
+                raise _failed(name, PAUSED)
             self._state.set_kind(model, on_demand=False)
         try:
             if await self._runner.command(verb, name):
@@ -103,7 +115,7 @@ class ControlApi:
             reason = await model.cause() or "another command cancelled it"
         except RunnerError as error:
             reason = str(error)
-        raise CallError(f"{INTERFACE}.Failed", {"name": name, "reason": reason})
+        raise _failed(name, reason)
 
     async def pause(self, peer: Peer, for_sleep: bool = False) -> Reply:
         self._authorize(peer)
@@ -138,3 +150,33 @@ class ControlApi:
             async for line in lines:
                 yield {"line": line}, True
         yield {}, False
+
+    async def pull(self, peer: Peer, name: str, env: dict[str, Any]) -> AsyncGenerator[tuple[Reply, bool], None]:
+        self._authorize(peer)
+        wanted, own_env = await self._download_named(name)
+        job = spawn(self._downloads.fetch(wanted, {key: str(value) for key, value in env.items()} | own_env))
+        while not (await asyncio.wait([job], timeout=0.2))[0]:
+            yield {"download": self._state.downloads.get(wanted)}, True
+        if error := job.result():
+            raise _failed(name, error)
+        yield {}, False
+
+    async def remove_download(self, peer: Peer, name: str) -> Reply:
+        self._authorize(peer)
+        if error := await self._downloads.remove((await self._download_named(name))[0]):
+            raise _failed(name, error)
+        return {}
+
+    async def _download_named(self, name: str) -> tuple[Wanted, dict[str, str]]:
+        """A repository, or a model's, with the variables that the model sets."""
+        if "/" in name:
+            repository, _, file = name.partition(":")
+            if not REPOSITORY_NAME.fullmatch(repository if file.endswith(".gguf") else name):
+                raise _failed(name, "a repository is named org/repo or org/repo:QUANT")
+            return Wanted.of(name), {}
+        model = await self._model(name)
+        await self._sync.refresh(name)
+        launch = model.compiled.launch if model.compiled else None
+        if not (launch and launch.origin):
+            raise _failed(name, model.problem() or "it has no `hf`; give a repository as org/repo:QUANT")
+        return launch.origin, launch.env

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from llamad.daemon.contexts import Contexts
+from llamad.daemon.downloads import Downloads
 from llamad.daemon.runner import Runner, RunnerError
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.sync import Sync
@@ -26,8 +27,9 @@ _GRACE_SECONDS = 0.3
 
 
 class OnDemand:
-    def __init__(self, state: State, runner: Runner, sync: Sync, contexts: Contexts) -> None:
+    def __init__(self, state: State, runner: Runner, sync: Sync, contexts: Contexts, downloads: Downloads) -> None:
         self._state, self._runner, self._sync, self._contexts = state, runner, sync, contexts
+        self._downloads = downloads
         self._last_words: dict[Model, tuple[Run, asyncio.Task[None]]] = {}
         self._starts: dict[Model, asyncio.Task[None]] = {}
         self._stops: dict[Model, asyncio.Task[None]] = {}
@@ -54,6 +56,8 @@ class OnDemand:
 
     async def _check(self, model: Model) -> None:
         await self._sync.refresh_mounted(model, self._runner)
+        if model.launch and model.launch.serving.on_demand:
+            await self._downloads.provide(model)
         await model.cause()  # of a start that has just failed
         self._checked.add(model)
         self._state.notify()
@@ -66,6 +70,8 @@ class OnDemand:
             return compiled.card_fault
         if not launch.serving.on_demand:
             return f"it has on-demand = false; `llamad start {model.name}` starts it"
+        if launch.download:
+            return model.download_problem() or f"{launch.download} is still being downloaded"
         run, now = model.latest, time.monotonic()
         if model.failure and run and not run.loaded_at and run.launch.version == launch.version:
             # What the ledger or a taken port has refused may be possible a moment later.

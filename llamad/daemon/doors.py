@@ -6,11 +6,10 @@ import logging
 import signal
 import socket
 import subprocess
-import sys
 from typing import Protocol
 
 from llamad.daemon.state import State
-from llamad.daemon.tasks import die_with_parent, spawn
+from llamad.daemon.tasks import die_with_parent, python_command, spawn
 from llamad.engine.endpoint import Endpoint
 from llamad.generated import HEADER, write
 from llamad.layout import Layout
@@ -151,10 +150,9 @@ class OwnSockets:
 
     async def _run(self, sockets: list[socket.socket]) -> None:
         numbers = [sock.fileno() for sock in sockets]
-        # The package keeps its libraries outside Python's own path.
-        program = f"import sys; sys.path[:] = {sys.path!r}; from llamad.gateway.main import main; main()"
         gateway = self._gateway = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-c", program, "--runtime", str(self._layout.runtime), "--sockets", *map(str, numbers)),
+            *python_command("llamad.gateway.main"),
+            *("--runtime", str(self._layout.runtime), "--sockets", *map(str, numbers)),
             stdin=subprocess.DEVNULL,
             pass_fds=numbers,
             start_new_session=True,  # Ctrl-C is for the daemon, which drains first

@@ -81,6 +81,9 @@ class Generator:
         if clashes or not (launch := self._usable(model, model.compiled.launch)):
             kept = self._usable(model, model.kept)
             return kept if kept and model.launch and kept.texts == model.launch.texts else model.launch
+        usable = model.launch and not model.launch.download and (model.current or model.launch.digest != launch.digest)
+        if launch.download and usable:  # that serves until the new model is here
+            return None
         self.set_rejection(model, None)
         if (run := model.current) and run.loaded_at and launch.disturbs(run.launch):
             model.deferred = launch

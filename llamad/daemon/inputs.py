@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Mapping
 
+from llamad.daemon.downloads import Downloads
 from llamad.daemon.generator import Generator
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
@@ -16,8 +17,8 @@ Owner = Model | None  # None is the gateway
 
 
 class Inputs:
-    def __init__(self, state: State, sync: Sync, generator: Generator) -> None:
-        self._state, self._sync, self._generator = state, sync, generator
+    def __init__(self, state: State, sync: Sync, generator: Generator, downloads: Downloads) -> None:
+        self._state, self._sync, self._generator, self._downloads = state, sync, generator, downloads
         self._loop = asyncio.get_running_loop()
         self._looking: set[Owner] = set()
 
@@ -28,7 +29,10 @@ class Inputs:
             inputs: dict[Owner, Mapping[str, Stamp | None]] = {None: self._state.gateway.inputs}
             for model in self._state.models.values():
                 if model.config and not model.compiling and (model.run or model.deferred or errors(model.problems)):
-                    if self._is_due(model):
+                    if model.current and model.undownloaded:
+                        if not (model.download_problem() or self._downloads.is_fetching(model)):
+                            spawn(self._downloads.provide(model))
+                    elif self._is_due(model):
                         self._changed(model)
                     elif model.compiled:
                         inputs[model] = model.compiled.inputs

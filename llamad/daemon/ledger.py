@@ -140,7 +140,6 @@ class Ledger:
         return ledger.without(self._once_released(pools), leaving)
 
     def _loading_on(self, cards: list[str], model: Model) -> Model | None:
-        """One that has yet to download its model could keep the card waiting for hours."""
         for other in self._state.models.values():
             placement = self._placement(other) if other is not model else None
             is_loaded = other.current and other.current.loaded_at

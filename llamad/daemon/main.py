@@ -19,6 +19,7 @@ from llamad.daemon.context_store import ContextStore
 from llamad.daemon.contexts import Contexts
 from llamad.daemon.demand import OnDemand
 from llamad.daemon.doors import Doors, OwnSockets, SocketUnit, keep_listening
+from llamad.daemon.downloads import Downloads
 from llamad.daemon.events import Events
 from llamad.daemon.foreground_runner import ForegroundRunner, Steps
 from llamad.daemon.generator import Generator
@@ -84,8 +85,9 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     probes = Probes(transient.enter if layout.systemd else direct.enter, layout.probe_cache)
     sync = Sync(state, generator, lifecycle, probes)
     sessions, samplers, pause = Sessions(state, contexts), Samplers(state), Pause(state, runner)
-    scheduler = Scheduler(state, ledger, sessions, samplers, OnDemand(state, runner, sync, contexts))
-    admission = Admission(state, runner, generator, sync, lifecycle, ledger, scheduler)
+    downloads = Downloads(state, sync)
+    scheduler = Scheduler(state, ledger, sessions, samplers, OnDemand(state, runner, sync, contexts, downloads))
+    admission = Admission(state, runner, generator, sync, lifecycle, ledger, scheduler, downloads)
     stopping = asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -113,7 +115,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     spawn(watcher.run())
     await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
     report = Report(state, ledger, events, samplers, sessions, store)
-    control = ControlApi(state, sync, generator, pause, runner, report).service()
+    control = ControlApi(state, sync, generator, pause, runner, report, downloads).service()
     (layout.runtime / address.LEASE_SOCKET).parent.mkdir(mode=0o700, exist_ok=True)
     servers.append(await sessions.service().listen(layout.runtime / address.LEASE_SOCKET, 0o666))
     scheduler.expect_gateways()
@@ -121,7 +123,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     await asyncio.sleep(0)  # under `llamad run`, the gateway then listens by the time that the control socket does
     servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))
     spawn(_tell_systemd(state))
-    spawn(Inputs(state, sync, generator).follow())
+    spawn(Inputs(state, sync, generator, downloads).follow())
     spawn(watch_for_hangs(state))
     log.info("watching %s; %s", layout.config, _summary(state))
     if not layout.systemd and not start:

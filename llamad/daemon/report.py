@@ -67,7 +67,7 @@ class Report:
         waits = [max(sampler.due - now, 0) for sampler in self._samplers.all() if not sampler.round]
         wait = max((wait for wait in waits if wait <= min(waits) + SECOND_READING_SECONDS + 0.1), default=POLL_SECONDS)
         is_loading = any(model.unit.phase is Phase.STARTING for model in self._state.models.values())
-        return min(wait, _LOADING_SECONDS) if is_loading else wait
+        return min(wait, _LOADING_SECONDS) if is_loading or self._state.downloads else wait
 
     def _begin_readings(self) -> None:
         for sampler in self._samplers.all():
@@ -95,6 +95,7 @@ class Report:
             problems=problems + [problem for problem in (MACHINE.fault, self._state.gateway_problem) if problem],
             gateway_url=self._state.gateway_url(),
             paused=bool(self._state.paused),
+            downloads=list(self._state.downloads.values()),
             requests=list(self._sessions.recent),
             events=self._events.recent(),
         )

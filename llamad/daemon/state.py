@@ -14,11 +14,13 @@ from llamad.compiler.serving import GatewaySettings
 from llamad.config.folder import HOST_FILE, HostConfig
 from llamad.config.model import ModelConfig
 from llamad.config.source import Source
+from llamad.control.types import Download
 from llamad.daemon.runner import Phase, Unit
 from llamad.daemon.tally import Tally
 from llamad.engine.endpoint import Endpoint
 from llamad.engine.program import as_recorded
 from llamad.generated import Rejection, write
+from llamad.hub.cache import Wanted
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
 from llamad.plan.placement import Placement, Request
@@ -62,6 +64,7 @@ class Model:
     stuck: bool = False
     doubts: int = 0  # rounds for which its probe has been inconclusive
     problems: list[Problem] = field(default_factory=list)
+    download_fault: tuple[str, str] | None = None  # the digest of the settings, and what happened
     # What is generated.
     launch: Launch | None = None
     deferred: Launch | None = None  # to be generated once the running process has ended
@@ -106,6 +109,16 @@ class Model:
         return self.compiled.request(self.launch) if self.compiled else None
 
     @property
+    def undownloaded(self) -> Launch | None:
+        """What its file asks for, while that needs a download."""
+        launch = self.compiled.launch if self.compiled else None
+        return launch if launch and launch.download else None
+
+    def download_problem(self) -> str | None:
+        digest, fault = self.download_fault or ("", None)
+        return fault if self.undownloaded and self.undownloaded.digest == digest else None
+
+    @property
     def restart_pending(self) -> bool:
         wanted = self.deferred or self.launch
         return bool(self.current and wanted and wanted.calls_for_restart(self.current.launch))
@@ -116,10 +129,10 @@ class Model:
         return await asyncio.shield(search) if search and invocation == self.unit.invocation else None
 
     def problem(self) -> str | None:
-        sentence = summary(self.problems)
+        sentence = summary(self.problems) or self.download_problem()
         if self.stuck:
             sentence = "reading its files has hung; check the disk or mount that they are on"
-        if sentence and self.launch:
+        if sentence and self.launch and not self.launch.download:
             sentence += " (the last good version stays in use)"
         elif self.rejection:
             sentence = (
@@ -150,6 +163,7 @@ class State:
         self.listening: list[Endpoint] | None = None  # until that has been tried
         self.gateway_problem: str | None = None
         self.paused: set[str] = set()  # the reasons
+        self.downloads: dict[Wanted, Download] = {}
         self._changed = asyncio.Event()
 
     def gateway_url(self) -> str | None:

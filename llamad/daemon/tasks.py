@@ -5,6 +5,7 @@ import concurrent.futures
 import ctypes
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -19,6 +20,11 @@ _prctl = ctypes.CDLL(None).prctl
 def die_with_parent() -> None:
     """For a child process, before it runs its program."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def python_command(module: str) -> list[str]:
+    """Runs its main(). The package keeps its libraries outside Python's own path."""
+    return [sys.executable, "-ISXutf8", "-c", f"import sys; sys.path[:] = {sys.path!r}; import {module} as m; m.main()"]
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -19,6 +19,7 @@ MAX_ENTRIES = 65_536  # keys or tensors
 MAX_LAYERS = 1024
 _MAX_NAME = 128  # of a key or a tensor that is kept
 _STRING, _ARRAY = 8, 9
+_RANK_POOLING = 4
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 # ggml type -> (weights in a block, bytes in a block)
 _BLOCKS = {
@@ -28,7 +29,7 @@ _BLOCKS = {
     22: (256, 82), 23: (256, 136), 24: (1, 1), 25: (1, 2), 26: (1, 4), 27: (1, 8), 28: (1, 8),
     29: (256, 56), 30: (1, 2), 34: (256, 54), 35: (256, 66), 39: (32, 17),
 }  # fmt: skip
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _DOWNLOAD_AGAIN = "download it again, or wait until the copy has finished"
 
 
@@ -46,6 +47,18 @@ class Header:
     values: dict[str, Value]  # the architecture's own keys, without its name in front
     vocabulary: int
     tensors: dict[str, int]  # bytes
+
+    @property
+    def can_generate(self) -> bool:
+        return self.values.get("attention.causal") is not False
+
+    @property
+    def purpose(self) -> str | None:
+        """For a reranker or an embedder, the option that serves it."""
+        pooling = self.values.get("pooling_type")
+        if pooling == _RANK_POOLING or not self.tensors.keys().isdisjoint(["cls.weight", "cls.output.weight"]):
+            return "reranking"
+        return "embeddings" if pooling or not self.can_generate else None
 
 
 class _Damaged(Exception):
@@ -207,7 +220,7 @@ def other_shards(path: str, header: Header) -> list[str]:
     """The rest of a split model, which llama.cpp finds by name beside the path that it was given."""
     if header.shards == 1:
         return []
-    match = _SHARD.fullmatch(path)
+    match = SHARD.fullmatch(path)
     if not match or int(match[3]) != header.shards:
         fix = f"name the files NAME-00001-of-{header.shards:05}.gguf and so on"
         raise Invalid(f"{path} is one of {header.shards} shards, but is not named like one", fix)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llamad.engine.endpoint import Endpoint
+from llamad.hub.cache import Wanted
 from llamad.plan.claims import Claim
 from llamad.plan.placement import Placement
 
@@ -73,6 +74,16 @@ class Launch:
     why_cpu: str | None = None  # on a machine that has a card
     logs_prompts: bool = True
     serving: Serving = field(default_factory=Serving)
+    origin: Wanted | None = None  # of an `hf` model
+    needs_download: bool = False  # it cannot start until that is here, and it has been compiled again
+
+    @property
+    def download(self) -> Wanted | None:
+        return self.origin if self.needs_download else None
+
+    @property
+    def env(self) -> dict[str, str]:
+        return self.process.sandbox.env | self.process.secret_env
 
     @property
     def api_key(self) -> str | None:
@@ -109,6 +120,8 @@ class Launch:
             data["process"] = Process(**process | {"sandbox": Sandbox(**sandbox)})
             placement = data.get("placement") and Placement.from_data(data["placement"])
             data["serving"] = Serving(**data.get("serving", {}))
+            if origin := data.get("origin"):
+                data["origin"] = Wanted(origin[0], origin[1], tuple(origin[2]))
             return cls(**data | {"endpoint": Endpoint(*data["endpoint"]), "placement": placement})
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"not a launch: {error}") from error

@@ -51,7 +51,7 @@ class Use(NamedTuple):
 @dataclass(frozen=True)
 class Request:
     name: str
-    demand: Demand | None  # None for a model that llama-server has yet to download
+    demand: Demand | None  # None for a model whose header is not here, or does not give its shape
     cards: tuple[Card, ...] = ()
     overheads: tuple[int, ...] = ()  # of the driver, for each card
     may_choose: bool = False  # among the cards; else it uses them all, in this order

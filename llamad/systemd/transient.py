@@ -1,4 +1,4 @@
-"""Running a probe in a model's sandbox, as a transient unit."""
+"""Running a probe or a download in a model's sandbox, as a transient unit."""
 
 import functools
 import secrets
@@ -24,12 +24,21 @@ def _template_sandbox() -> list[str]:
     return [line for line in section.splitlines()[1:] if line and not line.startswith("#")]
 
 
+def _command(kind: str, properties: list[str], argv: list[str]) -> list[str]:
+    command = ["systemd-run", "--quiet", "--pipe", "--collect", f"--description=llamad {kind}"]
+    properties = [*_template_sandbox(), "LimitCORE=0", "LogLevelMax=err", *properties]  # a refusal is no news
+    unit = f"--unit=llamad-{kind}-{secrets.token_hex(8)}"
+    return [*command, unit, *(f"--property={item}" for item in properties), "--", *argv]
+
+
 def enter(sandbox: Sandbox, argv: list[str]) -> tuple[list[str], dict[str, Any]]:
-    unit = f"llamad-probe-{secrets.token_hex(8)}"
-    directives = sandbox_directives(sandbox, own_id(unit))
+    directives = sandbox_directives(sandbox, own_id(secrets.token_hex(8)))
     directives += [directive for directive in sandbox.service if directive[0] in _FOR_PROBES]
-    properties = [*_template_sandbox(), *(f"{name}={value}" for name, value in directives)]
-    # The limits are for a binary that hangs or floods. A refused argument is no news for the journal.
-    properties += ["RuntimeMaxSec=30", "LimitFSIZE=64M", "LimitCORE=0", "LogLevelMax=err"]
-    command = ["systemd-run", "--quiet", "--pipe", "--collect", f"--unit={unit}", "--description=llamad probe"]
-    return [*command, *(f"--property={item}" for item in properties), "--", *argv], {}
+    limits = ["RuntimeMaxSec=30", "LimitFSIZE=64M"]  # for a binary that hangs or floods
+    return _command("probe", [*(f"{name}={value}" for name, value in directives), *limits], argv), {}
+
+
+def as_downloader(argv: list[str], cache: Path) -> list[str]:
+    """The account exists, so DynamicUser= takes that one."""
+    properties = ["User=llamad-pull", f"ReadWritePaths={cache}", "PrivateDevices=yes", "IOSchedulingPriority=7"]
+    return _command("pull", [*properties, "Wants=network-online.target", "After=network-online.target"], argv)

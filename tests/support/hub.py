@@ -1,37 +1,58 @@
-"""A stand-in for the Hugging Face hub with one repository, org/repo: hub.py MODEL PORT"""
+"""A stand-in for the Hugging Face hub, with the repositories org/repo and org/gated: hub.py FOLDER PORT
 
+Files that begin with a dot steer it: .cut drops each reply after that many bytes, .hold keeps replies waiting, and
+.damage changes a byte. It notes each request for a file in .log.
+"""
+
+import hashlib
 import json
-import os
-import shutil
+import re
 import sys
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
 
-MODEL, NAME, COMMIT, DIGEST = sys.argv[1], "model-Q8_0.gguf", "a" * 40, "b" * 64
-SIZE = os.path.getsize(MODEL)
-ROUTES = {
-    "/manifests/": {"ggufFile": {"rfilename": NAME}},
-    "/refs": {"branches": [{"name": "main", "targetCommit": COMMIT}]},
-    "/tree/": [{"type": "file", "path": NAME, "size": SIZE, "lfs": {"oid": DIGEST, "size": SIZE}}],
-}
+FOLDER, TOKEN = Path(sys.argv[1]), "hf_right"
+
+
+def described(path):
+    with path.open("rb") as file:
+        lfs = {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "size": path.stat().st_size, "pointerSize": 1}
+    return {"rfilename": str(path.relative_to(FOLDER)), "size": lfs["size"], "lfs": lfs}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        body = next((json.dumps(reply).encode() for part, reply in ROUTES.items() if part in self.path), None)
-        if not body and not self.path.endswith(NAME):
-            self.send_error(404)
-            return
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body) if body else SIZE))
-        self.send_header("ETag", f'"{DIGEST}"')
-        self.end_headers()
-        if body:
-            self.wfile.write(body)
-        elif self.command == "GET":
-            with open(MODEL, "rb") as file:
-                shutil.copyfileobj(file, self.wfile)
+        if not (asked := re.match(r"(/api/models)?/org/(repo|gated)\b(?:/resolve/\w+/([^?]+))?", self.path)):
+            self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        elif asked[1]:
+            files = [described(path) for path in sorted(FOLDER.rglob("*.gguf"))]
+            self.reply(200, {}, json.dumps({"id": f"org/{asked[2]}", "sha": "a" * 40, "siblings": files}).encode())
+        elif asked[2] == "gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.reply(401, {"X-Error-Code": "GatedRepo"})
+        else:
+            self.send_file(FOLDER / unquote(asked[3]))
 
-    do_HEAD = do_GET
+    def reply(self, status, headers, body=b"", sent=None):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[:sent])
+
+    def send_file(self, path):
+        start, end = map(int, re.findall(r"\d+", self.headers["Range"]))
+        with (FOLDER / ".log").open("a") as log:
+            print(path.name, start, file=log)
+        while start and (FOLDER / ".hold").exists():
+            time.sleep(0.05)
+        body, cut = bytearray(path.read_bytes()[start : end + 1]), FOLDER / ".cut"
+        body[-1] ^= (FOLDER / ".damage").exists()
+        self.reply(206, {}, body, int(cut.read_text()) if cut.exists() else None)
+
+    def log_message(self, *_):
+        pass
 
 
 ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Handler).serve_forever()

@@ -10,7 +10,7 @@ from demo import downloads
 _WIDTH = 576  # of SmolLM2-135M
 
 
-def _write(writer, shapes):
+def write(writer, shapes):
     random = numpy.random.default_rng(1)
     for name, shape in shapes.items():
         writer.add_tensor(name, (random.standard_normal(shape) * 0.01).astype(numpy.float32))
@@ -24,7 +24,7 @@ def header_only(path, architecture="llama", tokens=("a", "b"), **options):
     """A whole GGUF file that no server could load."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     writer.add_token_list(list(tokens))
-    _write(writer, {"one": (4, 32), "two": (2, 32)})
+    write(writer, {"one": (4, 32), "two": (2, 32)})
     return path
 
 
@@ -33,7 +33,7 @@ def lora(path):
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 4)
-    _write(writer, {"blk.0.attn_q.weight.lora_a": (4, _WIDTH), "blk.0.attn_q.weight.lora_b": (_WIDTH, 4)})
+    write(writer, {"blk.0.attn_q.weight.lora_a": (4, _WIDTH), "blk.0.attn_q.weight.lora_b": (_WIDTH, 4)})
 
 
 def projector(path):
@@ -52,7 +52,7 @@ def projector(path):
     shapes |= {f"v.blk.0.attn_{part}.weight": (32, 32) for part in ("q", "k", "v", "out")}
     shapes |= {f"v.blk.0.{norm}.{part}": (32,) for norm in ("ln1", "ln2") for part in ("weight", "bias")}
     shapes |= {"v.blk.0.ffn_up.weight": (64, 32), "v.blk.0.ffn_down.weight": (32, 64)}
-    _write(writer, shapes | {"mm.model.fc.weight": (_WIDTH, 128)})
+    write(writer, shapes | {"mm.model.fc.weight": (_WIDTH, 128)})
 
 
 def make_companions():

@@ -65,7 +65,7 @@ def gpu(index, name, total, held, **more):
 def status(models, gpus=(), events=(), **more):
     found = {"host": "lab", "config_dir": "/etc/llamad", "models": models, "gpus": list(gpus), "problems": []}
     found |= {"ram_total_bytes": 64 * GIB, "ram_used_bytes": 13 * GIB, "cpu_percent": 12.0}
-    found |= {"gateway_url": "http://127.0.0.1:9930/v1", "paused": False, "requests": []}
+    found |= {"gateway_url": "http://127.0.0.1:9930/v1", "paused": False, "downloads": [], "requests": []}
     rows = [{"time": NOON + 7 * number, "level": level, "text": text} for number, (level, text) in enumerate(events)]
     return found | {"events": rows} | more
 

@@ -6,7 +6,7 @@ import random
 import pytest
 import tomli_w
 
-from tests.support.hosts import BINARIES, CHECKOUT, MODEL, SMALL
+from tests.support.hosts import BINARIES, MODEL
 from tests.support.waiting import wait_for
 
 # Each spelled as only some builds know it. The host file alone says which binary runs.
@@ -160,20 +160,3 @@ def test_a_fork_with_its_own_flag_behind_the_llama_command(forky):
         forky.sh("systemctl restart llamad@fork")
         assert "FUSED=1" in process_words(forky, "fork", "environ")
     assert "Paris" in forky.chat(8080)
-
-
-@pytest.mark.parametrize("build", BINARIES)
-def test_hf_downloads_into_the_models_own_cache(forky, build):
-    use_build(forky, build)
-    port = int(build[1:])
-    forky.write("/srv/hub.py", (CHECKOUT / "tests/support/hub.py").read_text())
-    forky.sh(f"systemd-run --unit=hub python3 /srv/hub.py {MODEL} 8099")
-    try:
-        wait_for(lambda: forky.run("curl -s 127.0.0.1:8099").returncode == 0)
-        text = f'hf = "org/repo:Q8_0"\nport = {port}\n{SMALL}[env]\nMODEL_ENDPOINT = "http://127.0.0.1:8099/"\n'
-        forky.configure(build, text, None)
-        forky.sh(f"systemctl start llamad@{build}")
-        assert "Paris" in forky.chat(port)
-        assert forky.http(port, "/props")["model_path"].startswith(f"/var/cache/llamad-models/{build}/")
-    finally:
-        forky.sh("systemctl stop hub")

@@ -1,0 +1,88 @@
+"""llamad import"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import tomlkit
+
+from llamad.cli import caller
+from llamad.compiler.secrets import URL_PASSWORD
+from llamad.config.folder import HOST_FILE, HostConfig
+from llamad.config.source import SECRET_NAME, read_text, text_in
+from llamad.control.text import printable
+from llamad.generated import write
+from llamad.importers.found import Found
+from llamad.importers.read import read_setup
+from llamad.importers.render import Folder, render
+from llamad.problems import Invalid, summary
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path = None if arguments.file == "-" else Path(arguments.file)
+    text = read_text(path) if path else text_in(sys.stdin.buffer, "the input")
+    try:
+        found = read_setup(text, path, caller.home())
+    except Invalid as fault:
+        raise Invalid(f"{arguments.file}: {fault.message}", fault.fix) from None
+    folder = render(found)
+    if arguments.out:
+        _write(folder, Path(arguments.out), found)
+    else:
+        tables = folder.models | ({"llamad": folder.host} if folder.host else {})
+        for name, table in tables.items():
+            print(*map(printable, f"# {name}.toml\n{tomli_w.dumps(table)}".splitlines()), "", sep="\n")
+        found.advice += [f"{name} would hold its keys." for name in folder.keys]
+        found.advice.append("Nothing was written; --out /etc/llamad does that.")
+    if folder.at_boot:
+        found.advice.append(
+            f"To run at boot: sudo systemctl enable --now {' '.join(f'llamad@{name}' for name in folder.at_boot)}"
+        )
+    if len(folder.at_boot) < len(folder.models):
+        found.advice.append("Requests to http://127.0.0.1:9930/v1 start the models, under the names that they had.")
+    for line in dict.fromkeys([*(f"note: {note}" for note in found.notes), *found.advice]):
+        print(printable(line), file=sys.stderr)
+    return 0
+
+
+def as_files(folder: Folder, into: Path) -> dict[Path, tuple[str, bool]]:
+    """Key files first, so that the daemon never sees a model without its own."""
+    files = {into / name: ("".join(f"{key}\n" for key in keys), True) for name, keys in folder.keys.items()}
+    for name, table in folder.models.items():
+        text, names = tomli_w.dumps(table), [*table.get("env", {}), *table.get("server", {})]
+        files[into / f"{name}.toml"] = (text, any(map(SECRET_NAME.search, names)) or bool(URL_PASSWORD.search(text)))
+    return files
+
+
+def _write(folder: Folder, into: Path, found: Found) -> None:
+    files, host_file = as_files(folder, into), into / HOST_FILE
+    if folder.host and not host_file.exists():
+        files[host_file] = (tomli_w.dumps(folder.host), False)
+    merged = _merged(host_file, folder.host, found) if folder.host and host_file.exists() else None
+    caller.create(files)
+    if merged:
+        try:
+            write({host_file.resolve(): (merged, host_file.stat().st_mode & 0o777)})
+        except OSError as error:
+            raise Invalid(f"cannot add {folder.host} to {host_file}: {error.strerror}", "add that by hand") from None
+    print(*(printable(f"Wrote {path}") for path in [*files, *[host_file] * bool(merged)]), sep="\n")
+    found.advice.append(f"See what this machine makes of them: llamad check {into}")
+
+
+def _merged(path: Path, tables: dict[str, dict[str, Any]], found: Found) -> str:
+    """With its comments, and with every setting that it has."""
+    if problem := summary(HostConfig.read(path.parent).source.syntax_errors):
+        raise Invalid(problem, "mend that first; nothing was written")
+    document = tomlkit.parse(read_text(path))
+    for name, settings in tables.items():
+        table = document.setdefault(name, tomlkit.table())
+        if table.keys() & {"listen", "api-key-file"} and settings.pop("allow-anonymous", None):
+            found.skip("gateway.allow-anonymous", f"it would open what {path} has closed")
+        for key, value in settings.items():
+            if key not in table:
+                table[key] = value
+            elif table[key] != value:
+                found.skip(f"{name}.{key} = {value}", f"{path} has its own")
+    return tomlkit.dumps(document)

@@ -1,0 +1,1 @@
+"""Models from a Hugging Face hub, in one cache for all."""

@@ -1,0 +1,68 @@
+"""Downloads or removes one model, as the cache's own user. The job and each line of news are JSON."""
+
+import json
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from llamad.hub import cache
+from llamad.hub.cache import Wanted
+from llamad.problems import Invalid
+
+_NEWS_SECONDS = 0.2
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    os.environ.update(job["env"] | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": f"{job['cache']}/.home"})
+    os.umask(0o022)
+    wanted, root = Wanted(*job["wanted"]), Path(job["cache"])
+    try:
+        (_remove if job["remove"] else _pull)(wanted, root)
+        _say(finished=True)
+    except Invalid as fault:
+        _say(error=str(fault))
+    except BrokenPipeError:  # the daemon has gone, and its successor resumes
+        os._exit(1)
+    except OSError as error:
+        _say(error=f"cannot write to {root}: {error.strerror}; check its disk")
+
+
+def _say(**news: Any) -> None:
+    print(json.dumps(news), flush=True)
+
+
+def _pull(wanted: Wanted, root: Path) -> None:
+    from llamad.hub import transfer  # huggingface_hub reads the environment as it is imported
+
+    said_at = 0.0
+
+    def progress(done: int, total: int) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at > _NEWS_SECONDS:
+            said_at = time.monotonic()
+            _say(done=done, total=total)
+
+    cached, record = transfer.pull(wanted, root, progress), wanted.record(root)
+    record.parent.mkdir(exist_ok=True)
+    (draft := root / f".{record.name}.new").write_text(json.dumps(cached))
+    os.sync()  # after a power cut, a record must not vouch for files that never reached the disk
+    draft.replace(record)
+
+
+def _remove(wanted: Wanted, root: Path) -> None:
+    """Without a quant, the whole repository. A file that another quant shares stays."""
+    siblings = {other: found for other, found in cache.contents(root).items() if other.repository == wanted.repository}
+    going = [other for other in siblings if wanted.part in ("", other.part)]
+    kept = {path for other, found in siblings.items() if other not in going for path in found.files}
+    if not going and (kept or not wanted.folder(root).exists()):
+        raise Invalid(f"{wanted} has not been downloaded", "see `llamad pull --list`")
+    for other in going:
+        other.record(root).unlink()
+        for path in siblings[other].files.keys() - kept:
+            (wanted.folder(root) / path).unlink(missing_ok=True)
+    if not kept:
+        shutil.rmtree(wanted.folder(root))

@@ -1,0 +1,1 @@
+"""What people run today, as llamad's TOML. Nothing here runs any of its input."""

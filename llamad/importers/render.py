@@ -1,0 +1,146 @@
+"""What was found, as the files of a config folder."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from llamad.config.folder import name_from
+from llamad.config.kinds import truth
+from llamad.importers import flags
+from llamad.importers.found import Found, Server
+
+GATEWAY_KEYS = "gateway.key"
+_GATEWAY = "127.0.0.1:9930"
+_PATH = re.compile(r".*\.(gguf|jinja|json|txt|gbnf|pem|key|crt)|\.{1,2}/.*", re.IGNORECASE)
+# llamad sets these itself.
+_DROPPED_VARIABLES = ("PATH", "HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "LLAMA_CACHE", "HF_HOME")
+
+
+@dataclass
+class Folder:
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    host: dict[str, dict[str, Any]] = field(default_factory=dict)
+    keys: dict[str, list[str]] = field(default_factory=dict)  # by the name of their file
+    at_boot: list[str] = field(default_factory=list)
+
+
+def render(found: Found) -> Folder:
+    folder = Folder()
+    for server in found.servers:
+        name = base = name_from(server.name or _name_of(server))
+        while name in folder.models or name == "llamad":
+            name = f"{base[:58]}-{len(folder.models) + 1}"
+            base += "x" * (name in folder.models)
+        folder.models[name] = model_table(name, server, found, folder)
+        folder.at_boot += [name] * (server.at_boot or not server.is_managed)
+    gateway: dict[str, Any] = {}
+    if found.keys:
+        gateway["api-key-file"], folder.keys[GATEWAY_KEYS] = GATEWAY_KEYS, found.keys
+    if found.listen and found.listen != _GATEWAY:
+        host, _, port = found.listen.rpartition(":")
+        is_same_port = port == _GATEWAY[-4:] and host == "0.0.0.0"
+        gateway["listen"] = [_GATEWAY] * (not is_same_port) + [f"[{host}]:{port}" if ":" in host else found.listen]
+        gateway |= _as_open_as_it_was("the gateway", host, bool(found.keys), found)
+        found.advice.append(f"The gateway also listens on {found.listen}, so clients keep their base URL.")
+    folder.host = {key: table for key, table in (("limits", found.limits), ("gateway", gateway)) if table}
+    return folder
+
+
+def _name_of(server: Server) -> str:
+    options = server.options
+    file = re.split(r"[/\\]", str(options.get("model") or options.get("hf-repo") or "model"))[-1]
+    stem = re.sub(r"(?i)([-.](UD-)?(I?Q\d|B?F16|MXFP4).*|(-GGUF)?:\w*Q\d.*|-GGUF|-\d{5}-of-\d{5}|\.gguf)+$", "", file)
+    return str(options.get("alias") or stem).partition(",")[0].lower()
+
+
+def _as_open_as_it_was(what: str, host: str, has_key: bool, found: Found) -> dict[str, bool]:
+    try:
+        is_local = host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_local = False
+    if not (is_local or has_key):
+        found.notes.append(f"{what} is open on {host} with no key, as before; `api-key-file` would close it")
+    return {} if is_local or has_key else {"allow-anonymous": True}
+
+
+def model_table(name: str, server: Server, found: Found, folder: Folder, *, keeps_port: bool = True) -> dict[str, Any]:
+    from_env, env = flags.from_environment(server.env)
+    options = {key: _anchored(value, server, found) for key, value in (from_env | server.options).items()}
+    top = {ours: options.pop(key) for key, ours in (("model", "model"), ("hf-repo", "hf")) if key in options}
+    if "hf" in top:
+        top.pop("model", None)  # llama-server ignores it then
+    elif not top:
+        found.notes.append(f"{name} names no model; add `model`")
+    if binary := _binary(server, env, found):
+        top["binary"] = binary
+    host, port = options.pop("host", None), options.pop("port", None)
+    keys = options.pop("api-key", [])
+    if keys := [key for item in (keys if isinstance(keys, list) else [keys]) for key in str(item).split(",")]:
+        top["api-key-file"], folder.keys[f"{name}.key"] = f"{name}.key", keys
+    top |= {"api-key-file": options.pop("api-key-file")} if "api-key-file" in options and not keys else {}
+    if server.is_managed:
+        if (seconds := options.pop("sleep-idle-seconds", -1)) != -1:
+            top["idle-stop"] = f"{seconds}s"
+    elif port or host or keeps_port:
+        top |= {"port": port or 8080} | ({"host": host} if host not in (None, "127.0.0.1") else {})
+        top |= _as_open_as_it_was(name, str(host or "localhost"), "api-key-file" in top, found)
+        guessed = " (8080 was assumed; the newest builds use 9931)" * (not port)
+        found.advice.append(f"{name} keeps port {top['port']}{guessed}, so clients keep their base URL.")
+    if truth(options.pop("mlock", False)):
+        top["mlock"] = True
+    top |= _cards(name, env, found) | server.top
+    if server.is_managed and server.name != name:
+        top["aliases"] = [server.name, *top.get("aliases", [])]
+    for variable in (variable for variable in _DROPPED_VARIABLES if env.pop(variable, None) and variable != "PATH"):
+        found.skip(f"the variable {variable}", "llamad gives each model folders of its own")
+    env = {key: value.strip(":") if key.endswith("PATH") else value for key, value in env.items()}
+    tables = {"server": options, "env": env, "service": server.service, "variants": server.variants}
+    return top | {key: table for key, table in tables.items() if table}
+
+
+def _binary(server: Server, env: dict[str, str], found: Found) -> str | list[str] | None:
+    program, *words = server.program or ["llama-server"]
+    if program.lower().endswith(".exe"):
+        found.skip(f"the Windows program {program}", "this machine's llama-server is used")
+        return None
+    if "/" not in program:
+        folders = [folder for folder in env.get("PATH", "").split(":") if folder.startswith("/")]
+        there = [folder for folder in folders if os.path.exists(f"{folder}/{program}")]
+        program = next((f"{folder}/{program}" for folder in there or [f for f in folders if "llama" in f]), program)
+    program = _anchored(program, server, found, is_path="/" in program)
+    return None if program == "llama-server" else [program, *words] if words else program
+
+
+def _anchored(value: Any, server: Server, found: Found, *, is_path: bool = False) -> Any:
+    """In a TOML file, a relative path would start beside that file."""
+    if isinstance(value, list):
+        return [_anchored(item, server, found) for item in value]
+    if not isinstance(value, str) or value.startswith(("/", "$")) or not (is_path or _PATH.fullmatch(value)):
+        return value
+    if re.match(r"[A-Za-z]:[\\/]|\.\\", value):
+        found.notes.append(f"{value} is a Windows path; replace it with the file's path on this machine")
+        return value
+    if value.startswith("~/"):
+        return found.home + value[1:]
+    places = [os.path.normpath(os.path.join(start, value)) for start in (server.folder or ".", found.folder)]
+    if place := places[0] if server.folder else next(filter(os.path.exists, places), None):
+        return os.path.abspath(place)
+    if "/" in value or not value.endswith(".gguf") or "hf-repo" not in server.options:
+        found.notes.append(f"{value} is a relative path that is not here; give its whole path")
+    return value
+
+
+def _cards(name: str, env: dict[str, str], found: Found) -> dict[str, Any]:
+    cards = [card.strip() for card in env.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    if "CUDA_VISIBLE_DEVICES" not in env:
+        return {}
+    is_ordered = env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" and all(card.isdecimal() for card in cards)
+    if not (is_ordered or cards in ([""], ["-1"]) or all(card.startswith("GPU-") for card in cards)):
+        order = "counts the fastest card first, and `gpu` counts as nvidia-smi does"
+        found.notes.append(f"{name} keeps CUDA_VISIBLE_DEVICES under [env]: it {order}; see `llamad gpus` to change it")
+        return {}
+    del env["CUDA_VISIBLE_DEVICES"]
+    env.pop("CUDA_DEVICE_ORDER", None)
+    return {"gpu": "none" if cards in ([""], ["-1"]) else [flags.typed("gpu", card) for card in cards]}

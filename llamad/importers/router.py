@@ -1,0 +1,73 @@
+"""llama-server as a router: its preset file, and its folder of models."""
+
+import configparser
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from llamad.config.kinds import truth
+from llamad.importers import flags
+from llamad.importers.command import companion
+from llamad.importers.found import Found, Options, Server
+from llamad.problems import Invalid
+
+
+def is_router(server: Server) -> bool:
+    return not {"models-dir", "models-preset"}.isdisjoint(server.options)
+
+
+def _sections(text: str) -> dict[str, Options]:
+    parser = configparser.ConfigParser(
+        delimiters="=", inline_comment_prefixes=(";", "#"), strict=False, interpolation=None, default_section="\0"
+    )
+    parser.optionxform = flags.long_name  # type: ignore[assignment, method-assign]
+    try:
+        parser.read_string("[*]\n" + "\n".join(line.strip() for line in text.splitlines()))
+    except configparser.Error as error:
+        lines = [f"line {number - 1}" for number, _ in getattr(error, "errors", [])]
+        raise Invalid(f"this preset cannot be read ({', '.join(lines[:3])})", "each line is `key = value`") from None
+    return {name: {key: flags.typed(key, value) for key, value in parser[name].items()} for name in parser.sections()}
+
+
+def _in_folder(folder: Path) -> dict[str, Options]:
+    """A file is a model, and so is a folder with its shards and its projector."""
+    found: dict[str, Options] = {path.stem: {"model": str(path)} for path in sorted(folder.glob("*.gguf"))}
+    for path in sorted(folder.glob("*/*.gguf"), reverse=True):
+        found.setdefault(path.parent.name, {})["mmproj" if "mmproj" in path.name else "model"] = str(path)
+    return {name: options for name, options in found.items() if "model" in options and "mmproj" not in name}
+
+
+def models_of(router: Server, preset: str | None, found: Found) -> list[Server]:
+    """The router's own options outrank a model's section, which outranks [*]."""
+    given = dict(router.options)
+    folder, path = given.pop("models-dir", None), given.pop("models-preset", None)
+    if path and (preset := companion(os.path.join(router.folder or found.folder, str(path)), found)) is None:
+        found.skip(f"the preset {path}", "it cannot be read here; import that file too")
+    sections = _sections(preset or "")
+    shared = {key: value for key, value in sections.pop("*").items() if key != "version"}
+    for name, options in _in_folder(Path(router.folder or found.folder, str(folder))).items() if folder else []:
+        sections[name] = options | sections.get(name, {})
+    if not sections:
+        found.notes.append(
+            "none of the router's models is here, so MODEL.gguf stands for each; make a file for each one"
+        )
+        sections["model"] = {"model": os.path.join(str(folder or "/path/to"), "MODEL.gguf")}
+    for table in (shared, given):
+        if "models-max" in table and (most := table.pop("models-max")):
+            found.limits["max-loaded"] = most
+        found.keys += [key for key in str(table.pop("api-key", "")).split(",") if key]
+    host, port = (given.get(key, shared.get(key)) for key in ("host", "port"))
+    found.listen = f"{host or '127.0.0.1'}:{port or 8080}"
+    servers = []
+    for name, section in sections.items():
+        found.spend(16 * len(options := shared | section | given))
+        if not {"model", "hf-repo"} & options.keys() and "/" in name:
+            options["hf-repo"] = name
+        top = dict(router.top)
+        if options.pop("no-models-autoload", False) or truth(options.pop("models-autoload", True)) is False:
+            top["on-demand"] = False
+        if "stop-timeout" in options:
+            top["drain-timeout"] = options.pop("stop-timeout")
+        at_boot = bool(truth(options.pop("load-on-startup", False)))
+        servers.append(replace(router, options=options, name=name, top=top, is_managed=True, at_boot=at_boot))
+    return servers

@@ -1,0 +1,209 @@
+"""llamad import, on each kind of setup."""
+
+import shlex
+import subprocess
+import tomllib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from demo import downloads
+from llamad.importers.read import read_setup
+from llamad.importers.render import render
+from llamad.problems import Invalid
+
+
+def imported(text, path=None):
+    found = read_setup(text, path, "/home/u")
+    return render(found), "\n".join(found.notes + found.advice)
+
+
+def only(text, path=None):
+    (table,) = imported(text, path)[0].models.values()
+    return table
+
+
+def test_a_script_with_variables_arrays_and_wrappers(tmp_path):
+    script = f"""#!/bin/bash
+        set -eu
+        DIR=~/m; CTX=${{CTX:-4096}}
+        export CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=1,0 LLAMA_ARG_THREADS=3
+        args=(-m "$DIR/a b.gguf" -c $CTX   # the window
+              -ot 'x$=CPU' -ot "y=CPU")
+        args+=(--api-key one,two --mlock)
+        touch {tmp_path}/ran
+        cd /opt/llama
+        exec taskset -c 0-3 ./llama-server "${{args[@]}}" --host 0.0.0.0 --port=81 -fa --seed -1 2>&1 | tee log &
+    """
+    folder, said = imported(script)
+    assert folder.models == {
+        "a-b": {
+            "model": "/home/u/m/a b.gguf",
+            "binary": "/opt/llama/llama-server",
+            "api-key-file": "a-b.key",
+            "port": 81,
+            "host": "0.0.0.0",
+            "mlock": True,
+            "gpu": [1, 0],
+            "server": {"threads": 3, "ctx-size": 4096, "override-tensor": ["x$=CPU", "y=CPU"]}
+            | {"flash-attn": True, "seed": -1},
+            "service": {"CPUAffinity": "0-3"},
+        }
+    }
+    assert folder.keys == {"a-b.key": ["one", "two"]}
+    assert f"not carried over: `touch {tmp_path}/ran`" in said and not (tmp_path / "ran").exists()
+
+
+def test_a_bare_cuda_index_keeps_its_meaning():
+    table = only("CUDA_VISIBLE_DEVICES=1 llama-server -m /m.gguf")
+    assert table["env"] == {"CUDA_VISIBLE_DEVICES": "1"} and "gpu" not in table
+
+
+WORD = st.text(st.characters(codec="ascii", min_codepoint=32, max_codepoint=126) | st.sampled_from("é\n"), max_size=12)
+
+
+@given(WORD, st.sampled_from(["single", "double", "bare"]))
+def test_a_quoted_value_is_what_a_real_shell_makes_of_it(word, style):
+    word = f"x{word}x"
+    written = {
+        "single": shlex.quote(word),
+        "double": '"' + "".join("\\" * (char in '"$`\\') + char for char in word) + '"',
+        "bare": "".join("'\n'" if char == "\n" else "\\" * (not char.isalnum()) + char for char in word),
+    }[style]
+    assert subprocess.run(["sh", "-c", f"printf %s {written}"], capture_output=True, text=True).stdout == word
+    assert only(f"llama-server -m /m.gguf --reverse-prompt {written} -c 1")["server"]["reverse-prompt"] == word
+
+
+def test_a_unit_with_its_environment_file_and_wrapper(tmp_path):
+    (tmp_path / "env").write_text('# options\nMODEL=/srv/m.gguf\nEXTRA="-c 99 --jinja"\nGGML_X=1\n')
+    (tmp_path / "run.sh").write_text('#!/bin/sh\nexec /opt/llama-server --port 90 "$@"\n')
+    unit = f"[Service]\nUser=alice\nEnvironmentFile={tmp_path}/env\nNice=5\nRestart=always\n"
+    unit += f"ExecStart={tmp_path}/run.sh \\\n# why\n  -m ${{MODEL}} $EXTRA --alias 100%%\n"
+    folder, said = imported(unit, tmp_path / "old.service")
+    assert folder.models["100"] == {
+        "model": "/srv/m.gguf",
+        "binary": "/opt/llama-server",
+        "port": 90,
+        "user": "alice",
+        "server": {"ctx-size": 99, "jinja": True, "alias": "100%"},
+        "env": {"GGML_X": "1"},
+        "service": {"Nice": "5"},
+    }
+    assert "not carried over: Restart" in said and "disable --now old.service" in said
+
+
+def test_a_router_with_its_preset_and_folder(tmp_path):
+    for name in ("one.gguf", "two/w-00001-of-00002.gguf", "two/w-00002-of-00002.gguf", "two/mmproj-F16.gguf"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "p.ini").write_text(
+        "version = 1\n[*]\nc = 5\nt = 1\n[org/r:Q4]\nload-on-startup = 1\n[one]\nc = 6 ; x\n"
+    )
+    command = f"llama-server --models-dir {tmp_path} --models-preset {tmp_path}/p.ini -t 2 --port 70 --api-key k"
+    folder, _ = imported(f"{command} --models-max 2 --sleep-idle-seconds 60")
+    assert folder.models["org-r-Q4"]["hf"] == "org/r:Q4" and folder.models["org-r-Q4"]["aliases"] == ["org/r:Q4"]
+    assert folder.models["one"] == {
+        "model": f"{tmp_path}/one.gguf",
+        "idle-stop": "60s",
+        "server": {"ctx-size": 6, "threads": 2},
+    }
+    assert folder.models["two"]["model"].endswith("00001-of-00002.gguf") and "mmproj" in folder.models["two"]["server"]
+    gateway = {"api-key-file": "gateway.key", "listen": ["127.0.0.1:9930", "127.0.0.1:70"]}
+    assert (folder.host, folder.at_boot) == ({"limits": {"max-loaded": 2}, "gateway": gateway}, ["org-r-Q4"])
+
+
+def test_a_compose_file(tmp_path):
+    (tmp_path / ".env").write_text("FILE=m.gguf\n")
+    folder, said = imported(
+        """
+services:
+  ui: {image: open-webui}
+  llm:
+    image: llama.cpp:server
+    ports: ["127.0.0.1:7000:8080"]
+    volumes: [./models:/models:ro]
+    environment: [LLAMA_ARG_MODEL=/models/$FILE, LLAMA_ARG_N_PARALLEL=2]
+    deploy: {resources: {reservations: {devices: [{device_ids: ["1"]}]}}}
+    shm_size: 1g
+""",
+        tmp_path / "compose.yaml",
+    )
+    table = {"model": f"{tmp_path}/models/m.gguf", "port": 7000, "gpu": [1], "server": {"parallel": 2}}
+    assert folder.models == {"llm": table}
+    assert "the container ui" in said and "`shm_size` of the service llm" in said
+
+
+SWAP = """
+macros: {server: "llama-server --port ${PORT} -c 512 -t 1"}
+hooks: {on_startup: {preload: [other]}}
+models:
+  "org/chat:latest":
+    cmd: |
+      ${server}
+      # the weights
+      -m MODEL
+    ttl: 90
+    aliases: [gpt-4o]
+    filters:
+      stripParams: "top_k, min_p"
+      setParams: {max_tokens: 3, ignore_eos: true}
+      setParamsByID: {"${MODEL_ID}:long": {max_tokens: 5}}
+  other: {cmd: "${server} -m MODEL", unlisted: true, concurrencyLimit: 2}
+  speech: {cmd: whisper-server -m x.bin}
+"""
+
+
+def test_an_imported_swap_config_serves_the_names_and_filters_that_it_had(lab):
+    (file := lab.root / "config.yaml").write_text(SWAP.replace("-m MODEL", f"-m {downloads.small_model()}"))
+    lab.host("# mine\n")
+    done = lab.llamad("import", file, "--out", lab.folder)
+    assert all(part in done.stderr for part in ("`concurrencyLimit` of other", "the model speech", "now llamad@other"))
+    assert "# mine\n" in (host := (lab.folder / "llamad.toml").read_text())
+    assert tomllib.loads(host) == {"gateway": {"listen": lab.port}, "limits": {"max-loaded": 1}}
+    assert "exists already, so nothing was written" in lab.llamad("import", file, "--out", lab.folder).stderr
+    lab.serve()
+    for name, tokens in (("org/chat:latest", 3), ("gpt-4o", 3), ("org/chat:latest:long", 5)):
+        assert f'"predicted_n":{tokens},' in lab.complete(name, 20)[1]
+    assert '"other"' not in lab.call("/v1/models")[1]
+
+
+def test_an_open_router_does_not_open_a_gateway_that_has_keys(pit):
+    (pit.folder / "llamad.toml").write_text('[gateway]\napi-key-file = "k"\n')
+    (file := pit.root / "preset.ini").write_text("[*]\nhost = 0.0.0.0\n[m]\nmodel = /m.gguf\n")
+    assert "not carried over: gateway.allow-anonymous" in pit.llamad("import", file, "--out", pit.folder).stderr
+    assert "allow-anonymous" not in (pit.folder / "llamad.toml").read_text()
+
+
+def test_a_pasted_command_is_printed_and_nothing_is_written(pit):
+    pasted = "\ufeff$ llama-server -m /m.gguf \\\r\n  -c 7\r\n".encode()
+    done = subprocess.run([*pit.command, "import", "-"], input=pasted, env=pit.env, cwd=pit.folder, capture_output=True)
+    assert tomllib.loads(done.stdout.decode()) == {"model": "/m.gguf", "port": 8080, "server": {"ctx-size": 7}}
+    assert not list(pit.folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no llama-server was found"),
+        ("llama-server -m 'x", "check its quotes"),
+        ("models:\n  a: [", "line 2 is not valid YAML"),
+        ("models: [1]", "not of the kind"),
+        ("[m]\nmodel\n", "line 2"),
+        ("A=xx\n" + "A=$A$A\n" * 60, "limit"),
+        ("A=(x)\n" + 'A=("${A[@]}" "${A[@]}")\n' * 60, "limit"),
+        ("macros: {a: '${a}${a}${a}${a}${a}${a}${a}${a}'}\nmodels: {m: {cmd: '${a}'}}", "limit"),
+        ("llama-server -m m\n" * 1001, "limit"),
+        ("models: " + "[" * 100_000, "not of the kind"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_input_is_refused_with_its_cause(text, message):
+    with pytest.raises(Invalid, match=message):
+        imported(text)
+
+
+def test_a_script_that_runs_itself_ends(tmp_path):
+    (script := tmp_path / "run.sh").write_text(f"{tmp_path}/run.sh\n" * 200)
+    with pytest.raises(Invalid, match="limit"):
+        imported(script.read_text(), script)
