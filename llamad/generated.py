@@ -24,14 +24,14 @@ _LEARNED = "learned.json"
 
 def texts(launch: Launch, layout: Layout) -> dict[Path, str]:
     """config.ini and the drop-in."""
+    if launch.remote:
+        return {}
     source = launch.source if launch.source.isprintable() else repr(launch.source)
     header = f"{HEADER} from {source}. Edit that file, not this one.\n"
     unread = "" if launch.reads_ini else "# This build does not read the file, so these are also on its command line.\n"
     ini = "".join(f"{line}\n" for line in ["[*]", *launch.process.ini])
-    return {
-        layout.ini(launch.name): header + unread + ini,
-        layout.drop_in(launch.name): header + drop_in(launch, layout),
-    }
+    options = {} if launch.endpoint.is_worker else {layout.ini(launch.name): header + unread + ini}
+    return options | {layout.drop_in(launch.name): header + drop_in(launch, layout)}
 
 
 def _existing(path: Path) -> str | None:
@@ -112,8 +112,10 @@ class Store:
             raise Invalid(
                 f"{layout.drop_in(name)} was not written by llamad", "rename it to override.conf, or delete it"
             )
-        if existing != public[layout.drop_in(name)]:
+        if existing != public.get(layout.drop_in(name)):
             self.reload_due.touch()
+        for path in {layout.drop_in(name), layout.ini(name)} - public.keys():
+            path.unlink(missing_ok=True)
         line = ready_line(launch.served_as, launch.endpoint.url)
         facts = {"endpoint": launch.endpoint, "drain_seconds": launch.drain_seconds, "line": line}
         public[layout.model_state(name) / "hooks.json"] = json.dumps(facts)

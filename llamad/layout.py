@@ -46,10 +46,13 @@ class Layout:
         """The downloads that all models share."""
         return self.cache.with_name("llamad-hub" if self.systemd else "hub")
 
-    # A model's name never starts with a dot, so these two cannot be a model's folder.
+    # A model's name never starts with a dot, so these cannot be a model's folder.
     @property
     def probe_cache(self) -> Path:
         return self.state / ".probes"
+
+    def worker_record(self, worker: str) -> Path:
+        return self.state / ".workers" / f"{worker}.json"
 
     @property
     def last_good_host_file(self) -> Path:

@@ -1,9 +1,12 @@
 """What is wrong, where, and how to fix it."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+URL_PASSWORD = re.compile(r"://[^/@\s:]*:[^/@\s]+@")
 
 
 class Invalid(Exception):
@@ -60,7 +63,11 @@ def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.75) -> str:
     return f"did you mean `{by_lower[close[0]]}`?" if close else ""
 
 
+def without_passwords(text: str) -> str:
+    return URL_PASSWORD.sub("://(hidden)@", text)
+
+
 def shown(value: object) -> str:
     """A user's value, short enough to stand inside a message."""
-    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    text = str(value).lower() if isinstance(value, bool) else without_passwords(repr(value))
     return text if len(text) <= 60 else text[:59] + "…"

@@ -7,6 +7,7 @@ from pathlib import Path
 from llamad.cli import no_such_model
 from llamad.cli.review import effects, print_problems, review
 from llamad.cli.setup import find_layout, model_files
+from llamad.compiler import rpc
 from llamad.config.folder import HOST_FILE
 from llamad.config.source import Source
 from llamad.control.text import printable
@@ -50,14 +51,16 @@ def _is_draft(path: Path, layout: Layout) -> bool:
     return path.parent != layout.config and os.path.isdir(layout.config) and not has_own_defaults
 
 
-def _notes(launch: Launch, request: Request) -> list[str]:
+def _notes(launch: Launch, request: Request, layout: Layout) -> list[str]:
     """What `gpu` resolves to, and what even an idle machine could not hold."""
     labels = {card.id: card.label for card in request.cards}
     notes = [f"on {', then '.join(labels[card] for card in launch.gpus)}"] if launch.gpus else []
     notes += [f"{launch.download} is downloaded at its first start, or by `llamad pull`"] if launch.download else []
     pools = ledger.empty_pools(request.cards, host.memory().total)
     alone = ledger.decide(request, [], pools)
-    if launch.why_cpu:
+    if unknown := rpc.unknown(launch.workers, layout):
+        notes.append(f"its worker {unknown[0]} has not been asked yet; `llamad fit {launch.name}` or a start does")
+    elif launch.why_cpu:
         notes.append(f"warning: it would run on the CPU, because {launch.why_cpu}")
     elif warning := ledger.refusal(request, alone, pools) or ledger.paging(request, alone, pools):
         notes.append(f"warning: {warning}")
@@ -73,7 +76,7 @@ def _check(layout: Layout, files: list[Path]) -> int:
     would = effects(layout, found.launches) if any(file.parent != layout.config for file in files) else {}
     for name, launch in found.launches.items():
         print(printable(f"{launch.source}: ok" + (f"; saving would {would[name]}" if would else "")))
-        for note in _notes(launch, found.requests[name]):
+        for note in _notes(launch, found.requests[name], layout) if name in found.requests else []:
             print(printable(f"  {note}"))
     if not found.launches and not errors(found.problems):
         print(printable(f"{layout.config}: ok, with no model files"))

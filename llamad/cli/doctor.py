@@ -136,7 +136,7 @@ def _ports(host: HostConfig, models: Review, status: Status | None) -> Findings:
     places += [
         (name, launch.endpoint.host)
         for name, launch in models.launches.items()
-        if launch.endpoint.port and not launch.api_key
+        if launch.endpoint.port and not (launch.api_key or launch.allow_from)
     ]
     for name, address in places:
         if not ipaddress.ip_address(address).is_loopback:

@@ -12,6 +12,7 @@ from llamad.cli import complain
 from llamad.cli.review import effects, print_problems, review
 from llamad.cli.setup import find_layout
 from llamad.config.folder import HOST_FILE, NAME
+from llamad.config.saving import save
 from llamad.config.source import SECRET_NAME, Source, read_text
 from llamad.control.text import printable
 from llamad.layout import Layout
@@ -68,19 +69,5 @@ def _edit_until_good(draft: Path, start: bytes, path: Path, layout: Layout) -> s
 
 
 def _save(draft: Path, target: Path) -> None:
-    """In one step, with the owner and mode that it had: it may hold a key."""
-    status = target.stat() if target.exists() else None
     keys = [line.partition("=")[0].strip(" \t\"'") for line in read_text(draft).splitlines() if "=" in line]
-    new_mode = 0o600 if any(map(SECRET_NAME.search, keys)) else 0o644
-    with tempfile.NamedTemporaryFile(dir=target.parent, prefix=".llamad-edit-", delete=False) as file:
-        try:
-            file.write(draft.read_bytes())
-            file.flush()
-            os.fsync(file.fileno())
-            os.fchmod(file.fileno(), status.st_mode & 0o777 if status else new_mode)
-            if status and os.geteuid() == 0:
-                os.fchown(file.fileno(), status.st_uid, status.st_gid)
-            os.replace(file.name, target)
-        except OSError:
-            os.unlink(file.name)
-            raise
+    save(target, draft.read_bytes(), 0o600 if any(map(SECRET_NAME.search, keys)) else 0o644)

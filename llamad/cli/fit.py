@@ -13,7 +13,7 @@ from llamad.cli import complain, no_such_model
 from llamad.cli.fit_report import describe, report
 from llamad.cli.review import print_problems, review
 from llamad.cli.setup import find_layout, model_files
-from llamad.compiler import direct, memory
+from llamad.compiler import direct, memory, rpc
 from llamad.compiler.probes import Probes, Target
 from llamad.config.source import Source
 from llamad.control.client import Client, Unreachable
@@ -94,10 +94,17 @@ def _of_model(layout: Layout, word: str, arguments: argparse.Namespace) -> Reque
     name = word.removeprefix("llamad@").removesuffix(".service").removesuffix(".toml")
     if name not in paths and not os.path.isfile(word):
         raise Invalid(no_such_model(name, list(paths)))
-    found = review(layout, [Source.read(paths.get(name) or Path(word).absolute())])
+    source = Source.read(paths.get(name) or Path(word).absolute())
+    found = review(layout, [source])
+    if name in paths and any(rpc.unknown(launch.workers, layout) for launch in found.launches.values()):
+        with Client() as client:
+            client.call("FindWorkers", name=name)
+        found = review(layout, [source])
     if problems := errors(found.problems):
         print_problems(problems, sys.stderr)
         return None
+    if any(launch.remote or launch.endpoint.is_worker for launch in found.launches.values()):
+        raise Invalid(f"{name} loads no model on this machine", "name one that has `model` or `hf`")
     (request,) = found.requests.values()
     if any(launch.download for launch in found.launches.values()):
         raise Invalid(f"{name} has not been downloaded", f"run `llamad pull {name}` first")

@@ -9,15 +9,14 @@ import tomli_w
 import tomlkit
 
 from llamad.cli import caller
-from llamad.compiler.secrets import URL_PASSWORD
 from llamad.config.folder import HOST_FILE, HostConfig
+from llamad.config.saving import save
 from llamad.config.source import SECRET_NAME, read_text, text_in
 from llamad.control.text import printable
-from llamad.generated import write
 from llamad.importers.found import Found
 from llamad.importers.read import read_setup
 from llamad.importers.render import Folder, render
-from llamad.problems import Invalid, summary
+from llamad.problems import URL_PASSWORD, Invalid, summary
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -64,7 +63,7 @@ def _write(folder: Folder, into: Path, found: Found) -> None:
     caller.create(files)
     if merged:
         try:
-            write({host_file.resolve(): (merged, host_file.stat().st_mode & 0o777)})
+            save(host_file, merged.encode())
         except OSError as error:
             raise Invalid(f"cannot add {folder.host} to {host_file}: {error.strerror}", "add that by hand") from None
     print(*(printable(f"Wrote {path}") for path in [*files, *[host_file] * bool(merged)]), sep="\n")

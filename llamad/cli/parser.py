@@ -1,6 +1,7 @@
 """The command line. The man page and the shell completions are generated from it."""
 
 import argparse
+import contextlib
 
 from llamad import __version__
 
@@ -16,6 +17,15 @@ def _count(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) <= 9):
         raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a whole number of up to nine digits")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    from llamad.config.kinds import DURATION
+
+    with contextlib.suppress(ValueError):
+        if 1 <= (seconds := DURATION.parse(text)) <= 86_400:
+            return float(seconds)
+    raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a time from 1s to 24h")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -69,7 +79,15 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (add, doctor, check, show, edit, fit):
         command.add_argument("--config-dir", metavar="DIR", help="the folder of TOML files (default: the daemon's)")
     status = verb("status", "show the state, speed and address of each model", models="*")
-    for command in (status, gpus, fit):
+    tune = verb("tune", "find faster settings for a model, by measuring them on this machine", models=1)
+    tune.add_argument("--apply", action="store_true", help="write them into its file")
+    tune.add_argument("--cache-types", action="store_true", help="also try quantized caches, which change the output")
+    bench = verb("bench", "measure a model's speed with the settings that it has", "tune", models=1)
+    for command in (tune, bench):
+        command.add_argument("--budget", metavar="TIME", type=_seconds, default=600, help="as in 90s (default: 10m)")
+        command.add_argument("--depth", metavar="N", type=_count, help="tokens of prompt (default: 2048, if they fit)")
+        command.add_argument("-y", "--yes", action="store_true", help="stop the model meanwhile without asking")
+    for command in (status, gpus, fit, tune, bench):
         command.add_argument("--json", action="store_true", help="print JSON")
     verb("start", "start models, and return when they answer", "lifecycle", "+")
     verb("stop", "stop models once their requests have finished", "lifecycle", "+")

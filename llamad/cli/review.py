@@ -73,7 +73,7 @@ def effects(layout: Layout, launches: dict[str, Launch]) -> dict[str, str]:
         except PermissionError:  # only root can compare keys
             found[name] = f"restart {name} if it is running and its options or keys differ"
             continue
-        if not layout.ini(name).exists():
+        if not layout.model_state(name).exists():
             found[name] = f"add the model {name}"
         elif not differs:
             found[name] = f"not restart {name}"

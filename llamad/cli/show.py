@@ -21,5 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     if problems := errors(found.problems):
         print_problems(problems, sys.stderr)
         return 1
+    if remote := found.launches[name].remote:
+        print(f"# Nothing is generated: the gateway forwards it to {remote['url']}")
     print("\n".join(f"# {path}\n{text}" for path, text in texts(found.launches[name], layout).items()), end="")
     return 0

@@ -157,6 +157,11 @@ class Gpus:
             confined.append(Offer(replace(card, total=card.total or listed[name].total), backend, name))
         return pin, confined
 
+    def add_remote(self, offers: list[Offer]) -> None:
+        """They come first in llama.cpp's split."""
+        if offers:
+            self.offers, self.why_cpu = offers + self.offers, None
+
     def narrow(self, options: Mapping[str, str], ran_on: int) -> None:
         """`ran_on` is the rank of what it ran on last."""
         is_auto = self._config["gpu"] == "auto"

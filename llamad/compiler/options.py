@@ -59,6 +59,7 @@ def digest(config: ModelConfig, wishes: Wishes, secrets: Secrets) -> str:
     """Of what the user asks of the server, as written. No build or version of llamad changes it."""
     settings = [config[name] for name in ("model", "hf", "binary", "port", "host", "gpu", "user")]
     settings += [config["keep-context"]] * ("keep-context" in config.settings)
+    settings += [config[name] for name in ("rpc", "role", "allow-from", "url") if name in config.settings]
     entries = [wish.entry for wish in wishes.values()] + [*config.env.values(), *config.service.values()]
     ordered = [wish.entry.key for key, wish in wishes.items() if any(key in group for group in ORDERED)]
     asked = sorted(repr((entry.key, entry.value)) for entry in entries)
@@ -78,7 +79,7 @@ def environment_problems(config: ModelConfig, wishes: Wishes, build: Build) -> l
             problems.append(entry.problem(f"llamad sets {name} itself, to pass config.ini", "remove it"))
         elif key in ("api-key", "hf-token", ""):
             continue
-        elif key in (*wishes, "host", "port", "hf-repo", "load-mode") or takes_path(key, build.options[key]):
+        elif key in (*wishes, "host", "port", "hf-repo", "load-mode", "rpc") or takes_path(key, build.options[key]):
             message = f"{name} would change `{key}` behind llamad's back"
             problems.append(entry.problem(message, f"remove it, and set `{key}` under [server]"))
     return problems

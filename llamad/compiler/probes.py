@@ -44,6 +44,7 @@ class Target:
     command: list[str]
     sandbox: Sandbox
     stamps: list[Any]  # of every file that could change the answer
+    is_worker: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,26 @@ class Probes:
 
     def devices(self, target: Target) -> tuple[list[Device], str | None]:
         """And what a backend complained of. That answer is not remembered: a driver may only be late."""
-        answer = self._ask(target, ["--list-devices"], keep=lambda answer: not answer.complaint())
+        words = ["-d", "?"] if target.is_worker else ["--list-devices"]  # a worker lists them only as it fails
+        answer = self._ask(target, words, keep=lambda answer: not answer.complaint())
         devices = parse_devices(answer.out)
-        if answer.status and not devices:
-            raise Inconclusive(f"llama-server cannot list its devices: {answer.reason()}")
+        if answer.status and not (devices or "available devices" in answer.err):
+            raise Inconclusive(f"{os.path.basename(target.command[0])} cannot list its devices: {answer.reason()}")
         return devices, answer.complaint()
+
+    def worker_build(self, target: Target) -> Build:
+        answer = self._ask(target, ["--help"])
+        build = Build(parse_help(answer.err), reads_ini=False)
+        if answer.status:
+            raise Inconclusive(f"{target.command[0]} does not run: {answer.reason()}")
+        if "host" not in build or "port" not in build:
+            raise Invalid(f"{target.command[0]} is no RPC server", "set `binary` to llama.cpp's ggml-rpc-server")
+        return build
+
+    def remote_devices(self, target: Target, worker: str) -> tuple[list[Device], str]:
+        """With the memory that each has free now, and else why there are none."""
+        answer = self._run(target.sandbox, [*target.command, "--rpc", worker, "--list-devices"])
+        return [device for device in parse_devices(answer.out, free=True) if device.backend == "RPC"], answer.err
 
     def output(self, target: Target, words: list[str]) -> str:
         return self._ask(target, words).out

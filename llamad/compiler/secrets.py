@@ -11,9 +11,7 @@ from llamad.config.model import ModelConfig
 from llamad.config.source import SECRET_NAME, Entry, read_text
 from llamad.engine.wishes import Wishes
 from llamad.plan.launch import API_KEYS, TLS_KEY
-from llamad.problems import Invalid, Problem
-
-URL_PASSWORD = re.compile(r"://[^/@\s:]*:[^/@\s]+@")
+from llamad.problems import URL_PASSWORD, Invalid, Problem
 
 
 @dataclass

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?) ?(ms|s|min|m|h|d) ?"
@@ -13,6 +14,7 @@ _SIZE = r"(\d+(?:\.\d+)?) ?([KMGT])(i?B)?"
 _LAST_OF_PLANES = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
 UNPASSABLE = re.compile(f"[\0\ufdd0-\ufdef{_LAST_OF_PLANES}]")
 REPOSITORY_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:[\w.-]{1,50})?", re.ASCII)
+_MAX_WORKERS = 15  # llama.cpp takes 16 devices
 _TRUTH = {"true": True, "on": True, "yes": True, "1": True, "enabled": True}
 _TRUTH |= {"false": False, "off": False, "no": False, "0": False, "disabled": False}
 
@@ -108,6 +110,36 @@ def _repository(value: Any) -> str:
     return str(value)
 
 
+def _workers(value: Any) -> list[str]:
+    """llama.cpp's RPC takes no IPv6."""
+    workers = [part.strip() for item in _texts(value) for part in item.split(",")]
+    matches = [re.fullmatch(r"\w[\w.-]{0,200}:(\d{1,5})", worker, re.ASCII) for worker in workers]
+    _require(all(match and 0 < int(match[1]) < 65536 for match in matches))
+    _require(len(set(workers)) == len(workers) <= _MAX_WORKERS)
+    return workers
+
+
+def _networks(value: Any) -> list[str]:
+    """Strict, since 192.168.1.5/24 could mean one machine or all."""
+    parts = [part.strip() for item in _texts(value) for part in item.split(",")]
+    return [str(ipaddress.IPv4Network("127.0.0.1" if part == "localhost" else part)) for part in parts]
+
+
+def _url(value: Any) -> str:
+    text = _text(value).strip().rstrip("/")
+    _require(re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?(/[\w.~%@:-]+)*", text, re.ASCII))
+    _require(urlsplit(text).port != 0 and (urlsplit(text).hostname or "").encode("idna"))
+    return text
+
+
+def choice(*words: str) -> Kind:
+    def parse(value: Any) -> str:
+        _require(value in words)
+        return str(value)
+
+    return Kind(" or ".join(f'"{word}"' for word in words), {"enum": list(words)}, parse)
+
+
 def integer(low: int, high: int) -> Kind:
     def parse(value: Any) -> int:
         _require(str(value).isdecimal() and low <= int(value) <= high)
@@ -134,6 +166,9 @@ ADDRESSES = Kind(
 )
 ORIGINS = Kind('an origin such as "https://chat.example.org", or a list of them', _one_or_more(_STRING), _origins)
 REPOSITORY = Kind('"org/repo" or "org/repo:QUANT"', _STRING, _repository)
+WORKERS = Kind('a host and a port such as "192.168.1.20:50052", or a list of them', _one_or_more(_STRING), _workers)
+NETWORKS = Kind('an IPv4 address, a network such as "192.168.1.0/24", or a list', _one_or_more(_STRING), _networks)
+URL = Kind('a base URL such as "http://192.168.1.20:9930/v1", with no password', _STRING, _url)
 DURATION = Kind('a time such as "90s" or "15m"', {"type": ["string", "number"]}, _duration)
 SIZE = Kind('a size such as "48G"', _STRING, _size)
 GPU = Kind(

@@ -10,6 +10,7 @@ from llamad.config.source import Entry, Source
 from llamad.problems import Problem, did_you_mean, shown
 
 MAX_KEYS = 1000
+_SOURCES = {"model", "hf", "url"}
 
 
 def plain_name(key: str) -> str:
@@ -124,8 +125,10 @@ class ModelConfig:
     def read(cls, name: str, source: Source, defaults: Layer) -> "ModelConfig":
         own = Layer.read(Entry(source, (), source.data))
         inherited = dict(defaults.settings)
-        if own.settings.keys() & {"model", "hf"}:
-            inherited = {key: entry for key, entry in inherited.items() if key not in ("model", "hf")}
+        if own.settings.keys() & _SOURCES:
+            inherited = {key: entry for key, entry in inherited.items() if key not in _SOURCES}
+        if "url" in own.settings:
+            inherited.pop("port", None)
         return cls(
             name,
             source,

@@ -24,7 +24,7 @@ MODEL = _table(
     Setting(
         "model",
         kinds.PATH,
-        "The GGUF file; for a model in shards, the first shard. Required unless `hf` is set.",
+        "The GGUF file; for a model in shards, the first shard. With `url`, the model's name on that server.",
         server_names=("model", "m"),
     ),
     Setting(
@@ -61,7 +61,8 @@ MODEL = _table(
     Setting(
         "api-key-file",
         kinds.PATH,
-        "A file of API keys, one per line. Beyond loopback, this or `allow-anonymous` is required.",
+        "A file of API keys, one per line. Beyond loopback, this or `allow-anonymous` is required. "
+        "With `url`, the key to send there.",
         server_names=("api-key-file",),
     ),
     Setting("allow-anonymous", kinds.BOOLEAN, "Serve beyond loopback with no key.", False),
@@ -78,6 +79,10 @@ MODEL = _table(
     Setting("listed", kinds.BOOLEAN, "Show the model in the list of all models.", True),
     Setting("drop-params", kinds.TEXTS, "Request fields to remove.", []),
     Setting("keep-context", kinds.BOOLEAN, "Keep conversations across a swap. On unless the model has a `port`."),
+    Setting("rpc", kinds.WORKERS, "RPC workers that each take a part of the model.", [], server_names=("rpc",)),
+    Setting("role", kinds.choice("model", "rpc-worker"), "A worker lends its cards to another machine.", "model"),
+    Setting("allow-from", kinds.NETWORKS, "Who may reach a worker. Required beyond loopback.", []),
+    Setting("url", kinds.URL, "The base URL of a server on another machine, which the gateway forwards to."),
 )
 
 # Tables of a model whose keys are not llamad's.

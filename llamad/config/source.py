@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from llamad.problems import Invalid, Problem
+from llamad.problems import Invalid, Problem, without_passwords
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -129,7 +129,7 @@ class Source:
         """A line as it may be shown: people paste these reports, so keys are left out."""
         text = self._line_text(line)
         key = re.split(r"[\s=:]", text, maxsplit=1)[0]
-        return f"{key} = …" if SECRET_NAME.search(key.strip("\"'")) else text
+        return f"{key} = …" if SECRET_NAME.search(key.strip("\"'")) else without_passwords(text)
 
     @cached_property
     def _lines(self) -> dict[Keys, int]:

@@ -3,6 +3,8 @@
 import os
 
 SYSTEM_RUNTIME = "/run/llamad"
+# A worker proves its address filter by failing to reach this.
+NEVER_ALLOWED = "127.255.255.254"
 SOCKET = "llamad.sock"
 # In a folder that only root can enter; each model's sandbox has it bound in.
 HOOK_SOCKET = "private/hooks/hooks.sock"

@@ -8,11 +8,18 @@ from llamad.control.types import RequestRecord
 LEASES = "io.llamad.leases"
 # Forward freely; do so, and give the lease back at the first idle moment; let no new request in, and give it back.
 OPEN, RECALL, DRAIN = "open", "recall", "drain"
+MOVED = "model_moved"  # the code of a denial, for a model that has got a `url`
 
 
 def key_digest(key: bytes) -> str:
-    """A gateway holds no key, only these."""
+    """A gateway holds no key that its clients send, only these."""
     return hashlib.sha256(key).hexdigest()
+
+
+class Remote(TypedDict):
+    url: str
+    name: str  # there
+    key: str | None
 
 
 class Route(TypedDict):
@@ -23,6 +30,7 @@ class Route(TypedDict):
     drop: list[str]
     keys: list[str]
     context: int | None
+    remote: Remote | None
 
 
 class Table(TypedDict):

@@ -9,7 +9,7 @@ from prometheus_client.metrics_core import Metric
 from llamad.control import text
 from llamad.control.types import ModelStatus, Status
 
-_STATES = ("invalid", "stopped", "loading", "idle", "busy", "asleep", "draining", "failed")
+_STATES = ("invalid", "stopped", "loading", "idle", "busy", "asleep", "draining", "failed", "remote")
 # The name of each metric, then the field that it comes from and its meaning.
 _HOST = {
     "ram_total_bytes": ("ram_total_bytes", "Host memory"),

@@ -16,7 +16,9 @@ def printable(text: str) -> str:
 
 def ready_line(served_as: str, url: str, problem: str | None = None) -> str:
     line = f'Serving model "{served_as}" at {url}'
-    if url.startswith("unix:"):
+    if url.startswith("rpc:"):
+        line = f"Serving as a worker at {url.removeprefix('rpc://')}"
+    elif url.startswith("unix:"):
         line += " (set `port` to reach it over TCP)"
     return f"{line}. Warning: {problem}" if problem else line
 
@@ -36,6 +38,8 @@ def count(value: int | None) -> str:
 
 
 def gpu_index(gpu: GpuStatus) -> str:
+    if gpu["vendor"] == "rpc":
+        return "rpc"
     return (
         ("igpu" if gpu["address"] else "soft" if gpu["shared"] else "ext")
         if gpu["index"] is None
@@ -61,8 +65,9 @@ def held(holder: Holder) -> int | None:
 
 
 def cards(model: ModelStatus, status: Status) -> str:
+    is_here = model["url"] and model["state"] != "remote"
     indexes = {gpu["uuid"]: gpu_index(gpu) for gpu in status["gpus"]}
-    return ",".join(indexes.get(card, "?") for card in model["gpus"]) or ("cpu" if model["url"] else UNKNOWN)
+    return ",".join(indexes.get(card, "?") for card in model["gpus"]) or ("cpu" if is_here else UNKNOWN)
 
 
 def layers(model: ModelStatus) -> str:

@@ -114,6 +114,29 @@ class Download(TypedDict):
     total_bytes: int | None
 
 
+class Tunable(TypedDict):
+    file: str
+    options: dict[str, str]
+    written: dict[str, str]
+    available: list[str]
+    context_size: int
+    layers: int
+    gpu_layers: int
+    cards: list[int]
+    embeds: bool
+    cores: int
+    cpus: int
+
+
+class Measurement(TypedDict):
+    skipped: str | None
+    prompt_tokens: int
+    prefill_tokens_per_second: float | None
+    tokens_per_second: float | None
+    memory_bytes: int | None
+    watts: float | None
+
+
 class Status(TypedDict):
     host: str
     config_dir: str

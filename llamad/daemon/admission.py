@@ -11,8 +11,9 @@ from llamad.daemon.ledger import Ledger
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.runner import Phase, Runner
 from llamad.daemon.scheduler import PAUSED, Scheduler
-from llamad.daemon.state import Model, State
+from llamad.daemon.state import BEING_TUNED, Model, State
 from llamad.daemon.sync import Sync
+from llamad.daemon.workers import Workers
 from llamad.engine.failures import is_permanent
 from llamad.plan.launch import Launch
 from llamad.problems import Invalid, did_you_mean, summary
@@ -39,7 +40,9 @@ class Admission:
         ledger: Ledger,
         scheduler: Scheduler,
         downloads: Downloads,
+        workers: Workers,
     ) -> None:
+        self._workers = workers
         self._state, self._runner, self._generator, self._downloads = state, runner, generator, downloads
         self._sync, self._lifecycle, self._ledger, self._scheduler = sync, lifecycle, ledger, scheduler
 
@@ -77,11 +80,13 @@ class Admission:
         while True:
             judged = model.launch
             try:
+                await self._workers.wait_for(model)
                 await self._back_off(model)
                 await self._wait_for_cards(model)
                 judged = model.launch
                 await self._check(model)
                 judged = await self._place(model) if model.launch == judged else None
+                self._workers.refuse_if_taken(model)
                 model.refusal = None
             except Invalid as refusal:
                 model.refusal = str(refusal)
@@ -130,6 +135,10 @@ class Admission:
             raise Invalid(f"there is no {path}", did_you_mean(model.name, known) or 'create it, with model = "FILE"')
         if not model.launch or model.stuck:
             raise Invalid(summary(model.problems) or model.problem() or "its file is still being written")
+        if model.launch.remote:
+            raise Invalid(f"{model.launch.remote['url']} serves it, so there is nothing to start")
+        if model.is_tuned:
+            raise Invalid(BEING_TUNED)
         if model.launch.download:
             raise Invalid(model.download_problem() or f"it is not downloaded; run `llamad pull {model.name}`")
         if model.compiled and model.compiled.card_fault:  # the generated files may name another card by now

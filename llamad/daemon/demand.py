@@ -10,9 +10,10 @@ from collections.abc import Callable
 from llamad.daemon.contexts import Contexts
 from llamad.daemon.downloads import Downloads
 from llamad.daemon.runner import Runner, RunnerError
-from llamad.daemon.state import Model, Run, State
+from llamad.daemon.state import BEING_TUNED, Model, Run, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import in_thread, spawn
+from llamad.daemon.workers import Workers
 from llamad.engine import life
 from llamad.engine.server import Server
 from llamad.hardware import host
@@ -27,9 +28,11 @@ _GRACE_SECONDS = 0.3
 
 
 class OnDemand:
-    def __init__(self, state: State, runner: Runner, sync: Sync, contexts: Contexts, downloads: Downloads) -> None:
+    def __init__(
+        self, state: State, runner: Runner, sync: Sync, contexts: Contexts, downloads: Downloads, workers: Workers
+    ) -> None:
         self._state, self._runner, self._sync, self._contexts = state, runner, sync, contexts
-        self._downloads = downloads
+        self._downloads, self._workers = downloads, workers
         self._last_words: dict[Model, tuple[Run, asyncio.Task[None]]] = {}
         self._starts: dict[Model, asyncio.Task[None]] = {}
         self._stops: dict[Model, asyncio.Task[None]] = {}
@@ -58,6 +61,7 @@ class OnDemand:
         await self._sync.refresh_mounted(model, self._runner)
         if model.launch and model.launch.serving.on_demand:
             await self._downloads.provide(model)
+            await self._workers.look(model)
         await model.cause()  # of a start that has just failed
         self._checked.add(model)
         self._state.notify()
@@ -66,8 +70,8 @@ class OnDemand:
         launch, compiled = model.launch, model.compiled
         if not launch or model.stuck or not (compiled and (compiled.launch or model.kept)):
             return summary(model.problems) or model.problem() or "its file is still being read"
-        if compiled.card_fault:
-            return compiled.card_fault
+        if reason := compiled.card_fault or model.worker_problem or (BEING_TUNED if model.is_tuned else None):
+            return reason
         if not launch.serving.on_demand:
             return f"it has on-demand = false; `llamad start {model.name}` starts it"
         if launch.download:
@@ -121,7 +125,7 @@ class OnDemand:
 
     def last_words(self, model: Model) -> asyncio.Task[None] | None:
         """What a model that is restarting for an edit, or pausing, has to do once it is idle."""
-        will_return = (model.acting_on or self._state.paused) and "exit" not in self._state.paused
+        will_return = (model.acting_on or model.is_tuned or self._state.paused) and "exit" not in self._state.paused
         if not ((run := model.current) and run.launch.serving.context_key and will_return):
             return None
         if model not in self._last_words or self._last_words[model][0] is not run:

@@ -21,6 +21,7 @@ from llamad.daemon.runner import Phase, Unit, Verb
 from llamad.daemon.tasks import die_with_parent, in_thread, spawn
 from llamad.engine import life
 from llamad.engine.server import Server
+from llamad.engine.worker import server_at
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
 
@@ -43,7 +44,7 @@ class _Child:
 
     @functools.cached_property
     def server(self) -> Server:
-        return Server(self.launch.endpoint, self.launch.api_key)
+        return server_at(self.launch.endpoint, self.launch.api_key, self.process.pid)
 
 
 class ForegroundRunner:

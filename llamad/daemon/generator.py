@@ -151,7 +151,7 @@ class Generator:
                 await self._reload()
 
     async def remove(self, model: Model) -> None:
-        log.info("%s: its file is gone; removing it", model.name)
+        log.info("%s: %s; removing it", model.name, "its trials are over" if model.is_trial else "its file is gone")
         try:
             await self._runner.command("stop", model.name)
             await self._runner.forget_failure(model.name)

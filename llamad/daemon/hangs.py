@@ -9,6 +9,7 @@ import time
 
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.tasks import in_thread, spawn
+from llamad.daemon.workers import lost_worker
 from llamad.engine.server import NoAnswer, Overdue, Server
 from llamad.hardware import host
 from llamad.hardware.machine import MACHINE
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 _ROUND_SECONDS = 10
 _PROBE_SECONDS = 5
 _STALLED_PROBES = 4  # in a row
+_STALLED_PROBES_WITH_WORKERS = 120  # it does nothing while they compute a batch
 
 
 async def watch_for_hangs(state: State) -> None:
@@ -32,11 +34,22 @@ async def watch_for_hangs(state: State) -> None:
 
 async def _check(state: State, model: Model, run: Run, pid: int) -> None:
     server = Server(run.launch.endpoint, run.launch.api_key, timeout=_PROBE_SECONDS)
-    for _ in range(_STALLED_PROBES):
+    if run.launch.workers and (lost := await in_thread(lost_worker, run.launch.workers, pid)):
+        if model.current is run and model.unit.pid == pid:  # it would go on until a request made it abort
+            log.error("%s: its worker %s is gone; starting it again once that is back", model.name, lost)
+            run.lost_worker = lost
+            _kill(state, model, pid)
+        return
+    probes = _STALLED_PROBES_WITH_WORKERS if run.launch.workers else _STALLED_PROBES
+    for _ in range(probes):
         if not await in_thread(is_stalled, server, pid) or model.current is not run or model.unit.pid != pid:
             return
-    log.error("%s: no answer and no work for %d s; killing it", model.name, _STALLED_PROBES * _PROBE_SECONDS)
+    log.error("%s: no answer and no work for %d s; killing it", model.name, probes * _PROBE_SECONDS)
     run.hung = True
+    _kill(state, model, pid)
+
+
+def _kill(state: State, model: Model, pid: int) -> None:
     state.save_run(model)
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 import time
 from collections.abc import Coroutine, Mapping
 from typing import Any
@@ -71,7 +72,10 @@ class Lifecycle:
         run, launch, unit = model.latest, model.launch, model.unit
         if not (run and launch and model.config) or model.acting_on is run:
             return
-        if unit.phase is Phase.FAILED:
+        if (model.deferred or launch).remote:  # it has moved to another machine
+            if unit.phase in (Phase.STARTING, Phase.RUNNING):
+                self._act(model, run, self._runner.stop_if_running(model.name))
+        elif unit.phase is Phase.FAILED:
             if run.fallback and not unit.queued and not run.stopped_on_purpose:  # it was serving, and should be
                 if launch.version != run.launch.version:
                     self._act(model, run, self._runner.start_again(model.name))
@@ -155,6 +159,10 @@ class Lifecycle:
             cause = unit.status_line.removeprefix(FAILED)
         elif model.refusal:
             cause = model.refusal
+        elif run and run.lost_worker:
+            cause = f"it lost its worker {run.lost_worker}"
+        elif run and run.launch.workers and run.loaded_at and unit.status == -signal.SIGABRT:
+            cause = f"it crashed, as it does when it loses a worker; see `llamad logs {model.name}`"
         elif run and run.hung:
             cause = f"it stopped answering and did no work, so it was killed; see `llamad logs {model.name}`"
         elif unit.result == "timeout":

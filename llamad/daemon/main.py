@@ -12,13 +12,16 @@ import sdnotify
 from llamad.compiler import direct
 from llamad.compiler.probes import Probes
 from llamad.control import address
+from llamad.control.client import INTERFACE
 from llamad.control.text import printable
+from llamad.daemon.access import Access
 from llamad.daemon.admission import Admission
 from llamad.daemon.api import ControlApi
 from llamad.daemon.context_store import ContextStore
 from llamad.daemon.contexts import Contexts
 from llamad.daemon.demand import OnDemand
 from llamad.daemon.doors import Doors, OwnSockets, SocketUnit, keep_listening
+from llamad.daemon.download_api import DownloadApi
 from llamad.daemon.downloads import Downloads
 from llamad.daemon.events import Events
 from llamad.daemon.foreground_runner import ForegroundRunner, Steps
@@ -38,7 +41,11 @@ from llamad.daemon.state import State
 from llamad.daemon.sync import Sync
 from llamad.daemon.systemd_runner import SystemdRunner
 from llamad.daemon.tasks import spawn
+from llamad.daemon.trials import Trials
+from llamad.daemon.tuning_api import TuningApi
+from llamad.daemon.varlink import Service
 from llamad.daemon.watch import Watcher
+from llamad.daemon.workers import Workers
 from llamad.layout import Layout
 from llamad.problems import Invalid
 from llamad.systemd import transient
@@ -85,9 +92,10 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     probes = Probes(transient.enter if layout.systemd else direct.enter, layout.probe_cache)
     sync = Sync(state, generator, lifecycle, probes)
     sessions, samplers, pause = Sessions(state, contexts), Samplers(state), Pause(state, runner)
-    downloads = Downloads(state, sync)
-    scheduler = Scheduler(state, ledger, sessions, samplers, OnDemand(state, runner, sync, contexts, downloads))
-    admission = Admission(state, runner, generator, sync, lifecycle, ledger, scheduler, downloads)
+    downloads, workers = Downloads(state, sync), Workers(state, sync, probes)
+    demand = OnDemand(state, runner, sync, contexts, downloads, workers)
+    scheduler = Scheduler(state, ledger, sessions, samplers, demand)
+    admission = Admission(state, runner, generator, sync, lifecycle, ledger, scheduler, downloads, workers)
     stopping = asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -115,7 +123,11 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     spawn(watcher.run())
     await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
     report = Report(state, ledger, events, samplers, sessions, store)
-    control = ControlApi(state, sync, generator, pause, runner, report, downloads).service()
+    access, trials = Access(state, sync), Trials(state, runner, sync, generator, ledger, pause)
+    spawn(trials.recover())
+    methods = ControlApi(state, access, sync, generator, pause, runner, report).methods
+    methods += DownloadApi(state, access, sync, downloads).methods + TuningApi(state, access, trials, workers).methods
+    control = Service(INTERFACE, methods)
     (layout.runtime / address.LEASE_SOCKET).parent.mkdir(mode=0o700, exist_ok=True)
     servers.append(await sessions.service().listen(layout.runtime / address.LEASE_SOCKET, 0o666))
     scheduler.expect_gateways()

@@ -106,6 +106,8 @@ def _progress(model: Model) -> float | None:
 
 def _state_word(model: Model, sample: Sample, *, slow: bool) -> str:
     phase = model.unit.phase
+    if model.launch and model.launch.remote and not model.alive:
+        return "remote"
     if phase is Phase.RUNNING:
         working = any(slot.phase != "idle" for slot in sample.slots) if sample.slots else sample.running
         return "asleep" if sample.asleep else "busy" if working or slow else "idle"

@@ -51,6 +51,13 @@ class Pause:
             self._pinned.discard(name)
             self._save()
 
+    async def start_when_allowed(self, name: str) -> None:
+        if self._state.paused:
+            self._pinned.add(name)
+            self._save()
+        else:
+            await self._command("start", name)
+
     async def resume(self, reason: str) -> dict[str, bool]:
         """Returns when the pinned models answer, with whether each does."""
         self._state.paused.discard(reason)

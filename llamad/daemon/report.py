@@ -5,8 +5,10 @@ import contextlib
 import os
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Any
 
+from llamad.compiler import rpc
 from llamad.control.types import ModelStatus, Status
 from llamad.daemon.context_store import ContextStore
 from llamad.daemon.events import Events
@@ -88,7 +90,7 @@ class Report:
             host=os.uname().nodename,
             config_dir=str(self._state.layout.config),
             models=[self.model(model) for model in self._state.listed()],
-            gpus=gpu_statuses(self._cards, self._readings, self._ledger.residents()),
+            gpus=gpu_statuses(list(map(self._with_fault, self._cards)), self._readings, self._ledger.residents()),
             ram_total_bytes=total,
             ram_used_bytes=used,
             cpu_percent=self._cpu.percent(),
@@ -99,6 +101,9 @@ class Report:
             requests=list(self._sessions.recent),
             events=self._events.recent(),
         )
+
+    def _with_fault(self, card: Card) -> Card:
+        return replace(card, fault="does not answer") if rpc.worker_of(card) in self._state.workers_down else card
 
     def model(self, model: Model) -> ModelStatus:
         launch = model.current.launch if model.current else model.launch

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 
+from llamad.control.leases import MOVED
 from llamad.daemon.demand import OnDemand
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.runner import Phase
@@ -80,6 +81,11 @@ class Scheduler:
         known = {model.name: model for model in state.listed()}
         for name in sessions.wanted() - known.keys():
             sessions.refuse(name, 404, "model_not_found", f"the model {name} has been removed")
+        for name in sessions.wanted() & known.keys():
+            if (launch := known[name].launch) and launch.remote:
+                sessions.refuse(name, 503, MOVED, f"{name} is served by another machine now; try again")
+            elif known[name].unit.queued and (problem := known[name].worker_problem):  # that start could wait for days
+                sessions.refuse(name, 503, "model_failed", f"{name} cannot start: {problem}")
         if state.paused:
             for name in sessions.wanted():
                 sessions.refuse(name, 503, "paused", PAUSED)

@@ -146,7 +146,9 @@ class Sessions:
         states = {}
         for model in self._state.listed():
             word = model.unit.phase.value if model.launch or model.alive else "invalid"
-            if model.unit.phase is Phase.RUNNING:
+            if model.launch and model.launch.remote:
+                word = "remote"
+            elif model.unit.phase is Phase.RUNNING:
                 word = "idle"  # the gateway knows when it is busy
             if word != Phase.STOPPED.value:
                 states[model.name] = word
@@ -172,6 +174,8 @@ class Sessions:
 def _routes(model: Model) -> list[Route]:
     """One with a bad file has a route too, so that a request learns the cause."""
     launch = model.launch
+    if model.is_trial or (launch and launch.endpoint.is_worker):
+        return []
     serving = launch.serving if launch else Serving(listed=False)
     sized = model.run.launch if model.run else launch
     keys = launch.process.credentials.get(API_KEYS, "").splitlines() if launch else []
@@ -183,6 +187,7 @@ def _routes(model: Model) -> list[Route]:
         drop=serving.drop,
         keys=[key_digest(key.encode()) for key in keys],
         context=sized.placement.context if sized and sized.placement else None,
+        remote=launch.remote if launch else None,
     )
     names = dict.fromkeys([model.name, *(launch.names if launch else [])])
     return [Route(**base | {"name": name} | serving.variants.get(name, {})) for name in names]  # type: ignore[typeddict-item]

@@ -28,6 +28,8 @@ from llamad.problems import Problem, summary
 
 log = logging.getLogger(__name__)
 
+BEING_TUNED = "`llamad tune` or `llamad bench` is measuring it; wait for that, or end it with Ctrl-C"
+
 
 @dataclass
 class Run:
@@ -43,6 +45,7 @@ class Run:
     warning: str | None = None
     stopped_on_purpose: bool = False
     hung: bool = False
+    lost_worker: str | None = None
     measured: dict[str, int] = field(default_factory=dict)  # bytes on each card, once it had loaded
     spill: str | None = None
     began: float = field(default_factory=time.time)
@@ -65,6 +68,9 @@ class Model:
     doubts: int = 0  # rounds for which its probe has been inconclusive
     problems: list[Problem] = field(default_factory=list)
     download_fault: tuple[str, str] | None = None  # the digest of the settings, and what happened
+    worker_problem: str | None = None  # why it could not start when its workers were last looked at
+    is_trial: bool = False  # it has no file: `llamad tune` made it, and a request cannot reach it
+    is_tuned: bool = False  # it stays stopped meanwhile
     # What is generated.
     launch: Launch | None = None
     deferred: Launch | None = None  # to be generated once the running process has ended
@@ -139,7 +145,8 @@ class Model:
                 f"rolled back to its previous settings, because the new ones failed: {self.rejection.cause} "
                 f"(`llamad restart {self.name}` tries them again)"
             )
-        return self.failure or sentence or (self.current.problem() if self.current else None)
+        waits = self.worker_problem if self.launch and self.launch.workers else None
+        return waits or self.failure or sentence or (self.current.problem() if self.current else None)
 
     def outdated(self) -> str | None:
         if not (run := self.current):
@@ -164,6 +171,7 @@ class State:
         self.gateway_problem: str | None = None
         self.paused: set[str] = set()  # the reasons
         self.downloads: dict[Wanted, Download] = {}
+        self.workers_down: set[str] = set()
         self._changed = asyncio.Event()
 
     def gateway_url(self) -> str | None:
@@ -171,7 +179,8 @@ class State:
         return places[0].url if places else None
 
     def url(self, launch: Launch) -> str:
-        return launch.endpoint.url if launch.endpoint.port else self.gateway_url() or launch.endpoint.url
+        own = launch.remote["url"] if launch.remote else launch.endpoint.url
+        return own if launch.endpoint.port else self.gateway_url() or own
 
     def _kind_file(self, name: str) -> Path:
         return self.layout.runtime / "on-demand" / name

@@ -90,7 +90,8 @@ class Sync:
         self._later = asyncio.get_running_loop().call_later(seconds, lambda: spawn(self.rescan()))
 
     async def _read_folder(self, touched: Set[str], afresh: bool, only: str | None) -> list[Model]:
-        known = {name: model.config.source for name, model in self._state.models.items() if model.config}
+        models = {name: model for name, model in self._state.models.items() if not model.is_trial}
+        known = {name: model.config.source for name, model in models.items() if model.config}
         try:
             found = await in_thread(scan, self._layout.config, known, self._host_on_disk, only)
         except OSError as error:  # a folder that is being swapped has not had its models deleted
@@ -108,7 +109,8 @@ class Sync:
         self._set_problems(found.problems + errors(found.host.problems if found.host else []) + self._key_problems)
         changed = []
         for name, source in sources.items():
-            model = self._state.model(name)
+            if (model := self._state.model(name)).is_trial:
+                continue
             if name in found.sources and model.removing:
                 model.removing.cancel()
                 model.removing = None
@@ -117,7 +119,7 @@ class Sync:
                 changed.append(self._recompile(model))
         for name, model in self._state.models.items():
             is_gone = name not in found.sources and name not in found.unfinished and only in (None, name)
-            if is_gone and (model.config or self._generator.has_files(name)):
+            if is_gone and not model.is_trial and (model.config or self._generator.has_files(name)):
                 model.config = None
                 model.removing = model.removing or spawn(self._remove(model))
         return changed
@@ -180,7 +182,7 @@ class Sync:
         placements = list(filter(None, [model.placement, *(launch.placement for launch in launches if launch)]))
         try:
             compiled = compile_model(config, self._layout, self._probes, placements)
-            if not last_good or (compiled.launch and not rejection):
+            if not last_good or model.is_trial or (compiled.launch and not rejection):
                 return compiled, None
             text, host_text = last_good.texts
             source = Source.parse(Path(last_good.source), text)

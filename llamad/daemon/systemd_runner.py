@@ -82,7 +82,8 @@ class SystemdRunner:
         if not path.startswith(_PREFIX):
             return
         known = self._properties.setdefault(path, {})
-        if values.get("ActiveState") in ("inactive", "failed") and values["Job"][0] and "InvocationID" in known:
+        is_due = values.get("ActiveState") in ("inactive", "failed") and values["Job"][0]
+        if (is_due or "auto-restart" in values.get("SubState", "")) and "InvocationID" in known:
             # A start announces its new id once before the state follows.
             values = values | {"InvocationID": known["InvocationID"]}
         known.update((name, values[name]) for name in _UNIT + _SERVICE if name in values)

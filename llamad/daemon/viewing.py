@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncGenerator
 
 from llamad.compiler.access import READ, SEARCH, Account, trace
-from llamad.compiler.secrets import URL_PASSWORD
 from llamad.control.types import File
 from llamad.daemon.runner import Runner
 from llamad.daemon.state import Model
@@ -15,7 +14,7 @@ from llamad.daemon.varlink import Peer
 from llamad.engine.log import without_prompts
 from llamad.generated import texts
 from llamad.layout import Layout
-from llamad.problems import Invalid
+from llamad.problems import Invalid, without_passwords
 
 _TAIL_LINES = 200
 _HIDDEN = "(hidden)"
@@ -51,7 +50,7 @@ def _masked(text: str, model: Model) -> str:
     process = model.launch.process if model.launch else None
     for secret in [*process.secret_env.values(), *"\n".join(process.credentials.values()).split()] if process else []:
         text = text.replace(secret, _HIDDEN) if len(secret) >= 6 else text
-    return _SECRET.sub(rf"\1{_HIDDEN}", URL_PASSWORD.sub(f"://{_HIDDEN}@", text))
+    return _SECRET.sub(rf"\1{_HIDDEN}", without_passwords(text))
 
 
 async def tail(model: Model, runner: Runner) -> AsyncGenerator[str, None]:

@@ -13,11 +13,11 @@ class Device(NamedTuple):
     total: int
 
 
-def parse_devices(listing: str) -> list[Device]:
-    """BLAS is listed too, with no memory. Remote devices are not this machine's."""
-    rows = re.findall(r"(?m)^\s+(([A-Za-z]+)\d*): (.*) \((\d{1,9}) MiB, \d+ MiB free\)", listing)
-    found = [Device(name, backend, description, int(total) * MIB) for name, backend, description, total in rows]
-    return [device for device in found if device.backend not in ("BLAS", "RPC", "CPU") and device.total]
+def parse_devices(listing: str, *, free: bool = False) -> list[Device]:
+    """BLAS is listed too, with no memory. Older builds name a worker RPC[HOST:PORT]."""
+    rows = re.findall(r"(?m)^\s+(([A-Za-z]+)(?:\d*|\[\S+\])): (.*) \((\d{1,9}) MiB, (\d{1,9}) MiB free\)", listing)
+    found = [Device(name, backend, description, int(sizes[free]) * MIB) for name, backend, description, *sizes in rows]
+    return [device for device in found if device.backend not in ("BLAS", "CPU") and device.total]
 
 
 def cache_in_fit_print(output: str) -> int | None:

@@ -10,6 +10,7 @@ class Endpoint(NamedTuple):
     prefix: str = ""
     tls: bool = False
     sleeps: bool = False  # --sleep-idle-seconds is on, and /slots would wake it
+    is_worker: bool = False  # it speaks llama.cpp's RPC, not HTTP
 
     @property
     def address(self) -> str:
@@ -21,6 +22,8 @@ class Endpoint(NamedTuple):
         """The base URL for OpenAI clients."""
         if self.port is None:
             return f"unix:{self.host}"
+        if self.is_worker:
+            return f"rpc://{self.host}:{self.port}"
         host = f"[{self.address}]" if ":" in self.address else self.address
         return f"{'https' if self.tls else 'http'}://{host}:{self.port}{self.prefix}/v1"
 

@@ -4,6 +4,7 @@ import re
 import signal
 
 OUT_OF_MEMORY = "it ran out of memory while loading; lower ctx-size or n-gpu-layers, or stop another model"
+HOW_TO_GET_RPC = "build llama.cpp with -DGGML_RPC=ON, or on Debian testing install libggml0-backend-rpc"
 # The first that matches wins, so causes stand above their consequences.
 _CAUSES = [
     (
@@ -22,6 +23,10 @@ _CAUSES = [
     ),
     (r"unknown model architecture: '(.*?)'", "this build does not know the architecture {0}; use a newer llama.cpp"),
     (r"(?i)V cache.*requires flash", 'a quantized V cache needs flash attention; set flash-attn = "on"'),
+    (r"(?i)failed to find RPC backend", f"this build has no RPC backend; {HOW_TO_GET_RPC}"),
+    (r"Failed to create server socket", "its address is in use or not on this machine; change `port` or `host`"),
+    (r"RPC server version mismatch", "its worker runs another version of llama.cpp; use one version on both machines"),
+    (r"Remote RPC server crashed", "it lost a worker"),
     (r"no backends are loaded", "it found none of its libggml backends; keep them beside the binary"),
     (
         r"failed to open GGUF file '(.*?)'",
@@ -50,7 +55,7 @@ def cause_in(output: list[str]) -> str | None:
 
 def is_permanent(cause: str) -> bool:
     """Whether a load that ended this way would only end so again. A bare signal or a stall may not."""
-    return not cause.startswith(("it crashed", "it was killed", "its load made no progress"))
+    return not cause.startswith(("it crashed", "it was killed", "it lost a worker", "its load made no progress"))
 
 
 def explain(name: str, status: int, output: list[str], *, oom_killed: bool = False) -> str:

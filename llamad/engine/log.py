@@ -9,7 +9,7 @@ _STAMP = r"(?:\d+\.\d\d\.\d{3}\.\d{3} )?(?:[IWE] )?"
 # A line that the server or systemd began. Any other continues a message, which may be quoting a conversation.
 _OWN_LINE = re.compile(
     _STAMP + r"(?:(?:srv|slot|cmn|que|res|spec) +[\w()]+: |main: |[a-z]+_\w+: | *(?:prompt eval|eval|total) time = "
-    r"|draft acceptance|(?:Start|Stopp)(?:ed|ing) llamad@|llamad@\S+: |Serving model |Failed|Stopped$)"
+    r"|draft acceptance|(?:Start|Stopp)(?:ed|ing) llamad@|llamad@\S+: |Serving (?:model|as) |Failed|Stopped$)"
 )
 _QUOTATION = re.compile(r"""(?i)(?<!\w)(['"`])(?!/[/\w.-]{0,200}\1)|[{<]|(?<=exception:)|(?<=output:)|(?<=input at )""")
 # Older builds log each of llamad's own questions.

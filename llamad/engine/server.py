@@ -55,6 +55,8 @@ class Server:
         self.counters: dict[str, float] = {}  # from the latest answer that had them
 
     def _get(self, route: str, post: bytes | None = None) -> bytes:
+        if self.endpoint.is_worker:
+            raise NoAnswer(route)
         connection = http.client.HTTPConnection("localhost")
         try:
             connection.sock = connect(self.endpoint, self._timeout)
@@ -70,6 +72,9 @@ class Server:
         if response.status != 200:
             raise NoAnswer(f"{route} gave {response.status}")
         return body
+
+    def post(self, route: str, body: object) -> Any:
+        return json.loads(self._get(route, json.dumps(body).encode()))
 
     def health(self) -> None:
         self._get("/health")
@@ -112,7 +117,7 @@ class Server:
     def move_slot(self, slot: int, action: str, name: str) -> int:
         """Save, restore or erase it. Returns how many tokens that was."""
         try:
-            answer = json.loads(self._get(f"/slots/{slot}?action={action}", json.dumps({"filename": name}).encode()))
+            answer = self.post(f"/slots/{slot}?action={action}", {"filename": name})
             return int(answer[f"n_{action}d"])
         except _UNREADABLE as error:
             raise NoAnswer("/slots") from error

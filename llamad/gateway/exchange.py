@@ -2,11 +2,12 @@
 
 import re
 import time
+from functools import partial
 
-from llamad.control.leases import Route
+from llamad.control.leases import MOVED, Route
 from llamad.control.types import RequestRecord
-from llamad.engine.endpoint import Endpoint
-from llamad.gateway import relay, routing
+from llamad.engine.endpoint import Endpoint, connect
+from llamad.gateway import relay, remote, routing
 from llamad.gateway.book import Book
 from llamad.gateway.refusal import Refusal
 from llamad.gateway.relay import NotThere, Reply
@@ -38,7 +39,7 @@ class Exchange:
     def run(self, target: bytes, key: bytes | None) -> None:
         status = CLIENT_LEFT
         try:
-            self._forward(target, key)
+            self._forward_anywhere(target, key)
             status = self._reply.status if self._reply.complete else 502
         except Refusal as refusal:
             status = refusal.status
@@ -47,6 +48,24 @@ class Exchange:
             self._reply.fail_stream(status, refusal.body())
         finally:
             self._book.record(self._record(status))
+
+    def _forward_anywhere(self, target: bytes, key: bytes | None) -> None:
+        try:
+            if not self._route["remote"]:
+                return self._forward(target, key)
+        except Refusal as refusal:
+            self._route = self._book.table()[1].get(self._route["name"], self._route)
+            if refusal.code != MOVED or not self._route["remote"]:
+                raise
+        there = self._route["remote"]
+        request, target, body = remote.outgoing(self._request, target, self._route, there)
+        head = relay.request_head(request, target, len(body), there["key"].encode() if there["key"] else None)
+        self._reply.has_own_key = True
+        try:
+            return relay.forward(partial(remote.connect, there), head, body, self._reply)
+        except NotThere as reason:
+            message = f"{self._route['model']} is served by {there['url']}, which is not available: {reason}"
+            raise Refusal(502, message) from None
 
     def _forward(self, target: bytes, key: bytes | None) -> None:
         """A server that has just crashed is back, or its lease is gone, within moments."""
@@ -60,7 +79,7 @@ class Exchange:
             try:
                 endpoint = Endpoint(*lease["endpoint"])
                 head = relay.request_head(self._request, endpoint.prefix.encode() + target, len(body), key)
-                return relay.forward(endpoint, head, body, self._reply)
+                return relay.forward(partial(connect, endpoint), head, body, self._reply)
             except NotThere as reason:
                 sends += isinstance(reason, relay.Closed)
                 if failing_for > _RETRY_SECONDS or sends >= _MAX_SENDS:

@@ -6,11 +6,11 @@ import re
 import socket
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import filterfalse
 
-from llamad.engine.endpoint import Endpoint, connect
 from llamad.gateway.refusal import ClientLeft, Refusal
 from llamad.gateway.wire import MAX_HEAD_BYTES, Bytes, Request, Wire, set_timeout
 
@@ -25,7 +25,7 @@ _NOT_FORWARDED = frozenset(
 _STATUS = re.compile(rb"HTTP/1\.[01] ([1-5]\d\d)")
 _LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d{1,18})")
 _CHUNKED = re.compile(rb"(?i)\r\ntransfer-encoding: *chunked")
-_OURS_TO_SAY = re.compile(rb"(?i)\r\n(?:connection|keep-alive|access-control-[\w-]+):[^\r]*")
+_OURS_TO_SAY = re.compile(rb"(?i)\r\n(?:connection|keep-alive|set-cookie|access-control-[\w-]+):[^\r]*")
 _LAST_CHUNK = b"0\r\n\r\n"
 _EVENT_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n"
 
@@ -50,6 +50,7 @@ class Reply:
     tail: deque[bytes] = field(default_factory=lambda: deque(maxlen=4))
     opening: bytes = b""
     complete: bool = False
+    has_own_key: bool = False  # the server gets the gateway's key, so a 401 is not the client's fault
 
     def keep_alive(self, comment: str) -> None:
         if not self.early:
@@ -78,13 +79,13 @@ def request_head(request: Request, target: bytes, length: int, key: bytes | None
     return b"\r\n".join([*lines, b"", b""])
 
 
-def forward(endpoint: Endpoint, head: bytes, body: Bytes, reply: Reply) -> None:
+def forward(connect: Callable[[], socket.socket], head: bytes, body: Bytes, reply: Reply) -> None:
     try:
-        server = connect(endpoint)
+        server = connect()
     except OSError as error:
         raise NotThere(error.strerror or str(error)) from None
     with server:
-        if endpoint.tls:
+        if type(server) is not socket.socket:
             server.settimeout(_CHECK_SECONDS)  # the ssl module retries by itself when the kernel's timeout is up
         else:
             set_timeout(server, socket.SO_RCVTIMEO, _CHECK_SECONDS)
@@ -94,6 +95,8 @@ def forward(endpoint: Endpoint, head: bytes, body: Bytes, reply: Reply) -> None:
         status = int(match[1]) if (match := _STATUS.match(start)) else 502
         if status == 503 and b"Loading model" in (rest := rest or _receive(server, reply.wire)):
             raise NotThere("it is loading")
+        if status == 401 and reply.has_own_key:
+            raise NotThere("it refuses our key; see `api-key-file`")
         is_chunked, length = bool(_CHUNKED.search(start)), _LENGTH.search(start)
         left = 0 if head.startswith(b"HEAD ") or status in (204, 304) else int(length[1]) if length else None
         if reply.early and not (status == 200 and is_chunked):

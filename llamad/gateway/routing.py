@@ -11,6 +11,7 @@ from llamad.gateway.wire import Bytes, Request
 
 _KEY = b'"model"'
 _PLAIN_VALUE = re.compile(rb'\s*:\s*"([^"\\]{1,300})"')
+_FORM_VALUE = re.compile(rb'(; ?name="?model\b"?(?:\r\n[^\r]{1,300}){0,5}\r\n\r\n)[^\r]{0,300}(?=\r\n--)')
 _MAX_NAME = 300
 
 
@@ -105,6 +106,15 @@ def rewritten(request: Request, route: Route) -> Bytes:
         return json.dumps(_over(route["defaults"], kept), ensure_ascii=False).encode(errors="backslashreplace")
     except RecursionError:
         raise Refusal(400, "the body is nested too deeply") from None
+
+
+def renamed(request: Request, route: Route, name: str) -> Bytes:
+    """Rewritten, and with the name that another server knows the model by."""
+    if _is_multipart(request):
+        return _FORM_VALUE.sub(lambda field: field[1] + name.encode(), request.body, count=1)
+    if request.body and model_named(request) != name:
+        route = route | {"drop": [*route["drop"], "model"], "defaults": route["defaults"] | {"model": name}}
+    return rewritten(request, route)
 
 
 def _over(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from llamad.gateway.wire import Request, Wire
 
 _UPSTREAM = re.compile(rb"/upstream/([^/?]+)(/[^?]*)?(\?.*)?")
 _CLOSE = b"Connection: close\r\n"
-_LOADED = ("idle", "busy")
+_LOADED = ("idle", "busy", "remote")
 
 
 class Gateway:

@@ -1,11 +1,12 @@
 """The ledger's pools, from what the machine says now."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from llamad.hardware import host
 from llamad.hardware.nvidia import Reading
-from llamad.plan.cards import Card
+from llamad.plan.cards import REMOTE, Card
 from llamad.plan.ledger import Holding, Pools, Tenant, pool
 from llamad.plan.placement import HOST
 
@@ -23,6 +24,9 @@ def read_pools(cards: Sequence[Card], readings: Mapping[str, Reading], residents
         card.id: pool(card.label, card.id, card.total or 0, readings.get(card.id, Reading()).used, tenants)
         for card in cards
     }
+    for card in (card for card in cards if card.vendor == REMOTE):  # a worker serves one model at a time
+        found = pools[card.id]
+        pools[card.id] = replace(found, held=dict.fromkeys(found.held, Holding(found.total, found.total)))
     return pools | {HOST: pool("RAM", HOST, memory.total, memory.used, tenants, memory.swap)}
 
 

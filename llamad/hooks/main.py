@@ -4,14 +4,28 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import sys
 
+from llamad.control.address import NEVER_ALLOWED
 from llamad.hooks.common import announce, ask, stop_mark
 
 
 def refuse(name: str) -> int:
     alone = "Failed: llamad is not running, and left no settings that can start; see `systemctl status llamad`"
     announce(ask("Ended", 1, name=name, on_purpose=False, counters={}).get("line") or alone, bad=True)
+    return 1
+
+
+def fence(name: str) -> int:
+    """Where the kernel cannot filter addresses, systemd only logs that, and starts the unit wide open."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        try:
+            sock.sendto(b"", (NEVER_ALLOWED, 9))
+        except PermissionError:
+            return 0
+    fix = "it needs cgroup v2 and BPF, which a container may lack, and no IPAddressAllow under [service]"
+    announce(f"Failed: systemd does not enforce `allow-from` here, and anyone could use this worker; {fix}", bad=True)
     return 1
 
 
@@ -32,7 +46,7 @@ def main() -> None:
     step, name = sys.argv[1:]
     # A stop in the middle of a start ends the hook too, and that is no failure of the unit.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    steps = {"refuse": refuse, "ended": ended}
+    steps = {"refuse": refuse, "fence": fence, "ended": ended}
     if step not in steps:
         from llamad.hooks import server
 

@@ -9,6 +9,7 @@ from typing import Any
 from llamad.engine import life
 from llamad.engine.endpoint import Endpoint
 from llamad.engine.server import Server
+from llamad.engine.worker import server_at
 from llamad.hooks.common import announce, ask, notify, stop_mark
 
 # A little less than the hook's own patience, so that systemd is the one to end a stalled load.
@@ -24,7 +25,7 @@ def _facts(name: str) -> dict[str, Any]:
 
 
 def _server(facts: dict[str, Any]) -> Server:
-    return Server(Endpoint(*facts["endpoint"]), facts.get("key"))
+    return server_at(Endpoint(*facts["endpoint"]), facts.get("key"), int(os.environ["MAINPID"]))
 
 
 def _copy_path() -> str:

@@ -9,6 +9,7 @@ from llamad.engine.devices import Device
 from llamad.problems import Invalid, shown
 
 NVIDIA, AMD, INTEL, OTHER = "nvidia", "amd", "intel", "other"
+REMOTE = "rpc"  # in place of a vendor, for a device of a worker
 VULKAN = "Vulkan"
 NATIVE = {NVIDIA: "CUDA", AMD: "ROCm", INTEL: "SYCL"}
 _VENDOR_WORDS = {NVIDIA: "nvidia|geforce|tesla|quadro", AMD: "amd|radeon", INTEL: "intel"}

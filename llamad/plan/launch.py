@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from llamad.control.leases import Remote
 from llamad.engine.endpoint import Endpoint
 from llamad.hub.cache import Wanted
 from llamad.plan.claims import Claim
@@ -76,6 +77,9 @@ class Launch:
     serving: Serving = field(default_factory=Serving)
     origin: Wanted | None = None  # of an `hf` model
     needs_download: bool = False  # it cannot start until that is here, and it has been compiled again
+    workers: list[str] = field(default_factory=list)
+    allow_from: list[str] = field(default_factory=list)  # of a worker; nobody else reaches it
+    remote: Remote | None = None  # nothing runs here
 
     @property
     def download(self) -> Wanted | None:
@@ -105,7 +109,7 @@ class Launch:
     def disturbs(self, running: "Launch") -> bool:
         """Whether its unit text could harm the old process: limits apply at once, and the drain hook runs under it."""
         new, old = self.process.sandbox, running.process.sandbox
-        return (new.user, new.service) != (old.user, old.service)
+        return bool(self.remote) or (new.user, new.service) != (old.user, old.service)
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars)

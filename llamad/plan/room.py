@@ -43,6 +43,10 @@ class Room:
         request = self._requests.get(name)
         return ledger.refusal(request, *self._decide(request, self._movable)) if request else None
 
+    def alone(self, name: str) -> Placement | None:
+        """Where it would go with every on-demand model gone."""
+        return self._decide(request, self._movable)[0] if (request := self._requests.get(name)) else None
+
     def is_hopeless(self, name: str) -> bool:
         return self._refusal(name) is not None
 

@@ -70,6 +70,9 @@ def drop_in(launch: Launch, layout: Layout) -> str:
     ]
     service += sandbox_directives(process.sandbox, own_id(name))
     service.append(("CacheDirectory", f"llamad-models/{name}"))
+    if launch.allow_from:
+        service += [("IPAddressDeny", "any"), ("IPAddressAllow", " ".join(launch.allow_from))]
+        service.append(("ExecStartPre", f"/usr/lib/llamad/hook fence {name}"))
     capabilities = []
     if process.mlock:
         # The limit cannot be raised past that of systemd itself, as in a container. The capability ignores it.

@@ -25,7 +25,7 @@ BINARIES["b11669"] = "/usr/bin/llama-server"
 SMALL = "[server]\nctx-size = 512\nthreads = 1\n"
 _PACKAGES = "systemd,systemd-sysv,dbus,python3,curl,tmux,procps,acl,passwd,mount"
 _ON_FORKY = "llama.cpp-tools,llama.cpp-tools-extra,libggml0-backend-vulkan,mesa-vulkan-drivers"
-_ON_FORKY += ",openssh-server,openssh-client"
+_ON_FORKY += ",libggml0-backend-rpc,openssh-server,openssh-client"
 _TOOLS = ("mmdebstrap", "systemd-nspawn", "dh", "apt-ftparchive", "gpg")
 ENV = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "LANG": "C.UTF-8", "TERM": "dumb"}
 

@@ -1,0 +1,151 @@
+"""What compiling any kind of file takes: its account, its program, its sandbox, its cards and its problems."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from llamad.compiler import listener
+from llamad.compiler.access import READ, SEARCH, Account, group_ids, other_writer
+from llamad.compiler.files import Files, mount_points
+from llamad.compiler.gpu import Gpus
+from llamad.compiler.probes import Inconclusive, Probes, Target
+from llamad.compiler.sandbox import Sandboxes
+from llamad.compiler.secrets import plain_env
+from llamad.config.model import ModelConfig, stray_problem
+from llamad.config.source import Entry
+from llamad.engine.build import Build
+from llamad.engine.endpoint import Endpoint
+from llamad.engine.program import SYSTEM_PATH, command_words, find_libraries, stamp_if_any
+from llamad.layout import Layout
+from llamad.plan import pinning
+from llamad.plan.cards import CardMissing
+from llamad.plan.launch import Launch, Process
+from llamad.plan.mounts import Route
+from llamad.plan.placement import Placement, Request
+from llamad.problems import Invalid
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Of a llama-server's launch, for those who want to try it otherwise."""
+
+    build: Build
+    program: Target
+    options: dict[str, str]  # as the server gets them, by key
+    written: dict[str, str]  # how the model's own file spells each
+
+
+class Compilation:
+    def __init__(self, config: ModelConfig, layout: Layout, probes: Probes, placements: Sequence[Placement]) -> None:
+        self.config, self.layout, self.probes, self.placements = config, layout, probes, placements
+        self.problems = list(config.problems)
+        self.env = plain_env(config)
+        self.search_path = SYSTEM_PATH if layout.systemd else os.environ.get("PATH", SYSTEM_PATH)
+        service = [(name, value) for name, entry in config.service.items() for value in entry.value]
+        self.command: list[str] = []
+        self.program_routes: list[Route] = []
+        self.facts: Facts | None = None
+        self.request: Request | None = None
+        self.card_fault: str | None = None
+        self.inconclusive = False
+        account = Account() if layout.systemd else Account.of(os.geteuid())
+        self.user: Account | None = None
+        with self.blaming(config.entry("user")):
+            account = self._account(account)
+        extra = [group for name, value in service if name == "SupplementaryGroups" for group in value.split()]
+        account = replace(account, gids=account.gids.union(group_ids(extra).values()))
+        self.files = Files(account, self.user.home if self.user else None, sandboxed=layout.systemd)
+        self.sandboxes = Sandboxes(layout, self.user, self.env, service)
+        self.gpus = Gpus(config, probes, self.program_under, sandboxed=layout.systemd)
+
+    @contextlib.contextmanager
+    def blaming(self, entry: Entry) -> Iterator[None]:
+        """Record a fault as a problem of this entry, and carry on after the block."""
+        try:
+            yield
+        except Invalid as fault:
+            self.problems.append(entry.blame(fault))
+            self.inconclusive |= isinstance(fault, Inconclusive | CardMissing)
+            if isinstance(fault, CardMissing):
+                self.card_fault = str(fault)
+        except OSError as error:  # a file went away between two looks at it
+            self.problems.append(entry.problem(f"cannot read {error.filename}: {error.strerror}", "try again"))
+
+    def _account(self, default: Account) -> Account:
+        if not self.config["user"]:
+            return default
+        self.user = Account.of(self.config["user"])
+        if self.layout.systemd and self.user.uid == 0:
+            raise Invalid("a model does not run as root", "remove `user`, and make its files readable with chmod o+r")
+        if not self.layout.systemd and default.uid not in (0, self.user.uid):
+            raise Invalid(f"without root, llamad cannot run a model as {self.user.name}", "remove `user`")
+        return self.user
+
+    def run(self) -> Launch | None:
+        raise NotImplementedError
+
+    def refuse_all_but(self, names: Collection[str], what: str) -> None:
+        """Of the file's own settings and tables. Those in [defaults] are for the models."""
+        config = self.config
+        own = {name: entry for name, entry in config.settings.items() if entry.source is config.source}
+        tables = {"server": config.server, "env": config.env.values(), "service": config.service.values()}
+        for name, entries in (tables | {"variants": config.variants}).items():
+            if first := next((entry for entry in entries if entry.source is config.source), None):
+                own[name] = first
+        self.problems += [stray_problem(entry, []) for entry in config.strays]
+        for name in own.keys() - set(names):
+            self.problems.append(own[name].problem(f"`{name}` does not apply to {what}", "remove it"))
+
+    def launch(self, digest: str, process: Process, endpoint: Endpoint) -> Launch:
+        """With what every kind has."""
+        config = self.config
+        on_one_address = bool(endpoint.port) and endpoint.address not in ("127.0.0.1", "::1")
+        return Launch(
+            name=config.name,
+            source=str(config.source.path),
+            texts=[config.source.text, config.defaults_text],
+            stamps=self.files.stamps,
+            digest=digest,
+            process=process,
+            endpoint=endpoint,
+            served_as=listener.served_as(config),
+            names=listener.claim(config).names,
+            drain_seconds=config["drain-timeout"],
+            needs_network=on_one_address,
+            reads_ini=False,
+            shares_port=False,
+            gpus=[],
+            logs_prompts=False,
+            mounts=mount_points(self.files.routes),
+            why_cpu=self.gpus.why_cpu,
+        )
+
+    def find_program(self, binary: list[str] | None) -> None:
+        search_path = self.search_path
+        try:
+            path, *words = command_words(binary, search_path)
+        except Invalid:  # so that installing one is noticed
+            self.files.inputs |= {folder: stamp_if_any(folder) for folder in search_path.split(":")}
+            raise
+        # By its real path, which is where it looks for its libraries.
+        real = self.files.need(self.files.absolute(path, self.config.entry("binary")), READ | SEARCH).real
+        self.files.routes[-1] = replace(self.files.routes[-1], links=())
+        libraries = find_libraries(real, self.env.get("LD_LIBRARY_PATH", ""))
+        for library, asker in libraries.files.items():
+            self.files.need(library, folder_ok=True, chosen_by=os.stat(asker).st_uid)
+        if libraries.unsearched:
+            folders = [self.env.get("LD_LIBRARY_PATH"), *libraries.unsearched]
+            self.env["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+        self.refuse_if_replaceable(self.files.routes)
+        self.command, self.program_routes = [real, *words], list(self.files.routes)
+
+    def refuse_if_replaceable(self, routes: list[Route]) -> None:
+        if os.geteuid() == 0 and not self.layout.systemd and self.files.account.uid == 0:
+            for route in routes:
+                if writer := other_writer(route.real):
+                    message = f"with no sandbox, root does not run {route.real}, which {writer} could replace"
+                    raise Invalid(message, "set `user`, or run llamad as an ordinary user")
+
+    def program_under(self, pin: pinning.Pin) -> Target:
+        return self.sandboxes.probe(self.command, self.program_routes, pin)

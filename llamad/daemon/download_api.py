@@ -1,0 +1,52 @@
+"""The methods of the control socket that `llamad pull` uses."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from llamad.config.kinds import REPOSITORY_NAME
+from llamad.daemon.access import Access, failed
+from llamad.daemon.downloads import Downloads
+from llamad.daemon.state import State
+from llamad.daemon.sync import Sync
+from llamad.daemon.tasks import spawn
+from llamad.daemon.varlink import Peer
+from llamad.hub.cache import Wanted
+
+Reply = dict[str, Any]
+
+
+class DownloadApi:
+    def __init__(self, state: State, access: Access, sync: Sync, downloads: Downloads) -> None:
+        self._state, self._access, self._sync, self._downloads = state, access, sync, downloads
+        self.methods = [self.pull, self.remove_download]
+
+    async def pull(self, peer: Peer, name: str, env: dict[str, Any]) -> AsyncGenerator[tuple[Reply, bool], None]:
+        self._access.authorize(peer)
+        wanted, own_env = await self._download_named(name)
+        job = spawn(self._downloads.fetch(wanted, {key: str(value) for key, value in env.items()} | own_env))
+        while not (await asyncio.wait([job], timeout=0.2))[0]:
+            yield {"download": self._state.downloads.get(wanted)}, True
+        if error := job.result():
+            raise failed(name, error)
+        yield {}, False
+
+    async def remove_download(self, peer: Peer, name: str) -> Reply:
+        self._access.authorize(peer)
+        if error := await self._downloads.remove((await self._download_named(name))[0]):
+            raise failed(name, error)
+        return {}
+
+    async def _download_named(self, name: str) -> tuple[Wanted, dict[str, str]]:
+        """A repository, or a model's, with the variables that the model sets."""
+        if "/" in name:
+            repository, _, file = name.partition(":")
+            if not REPOSITORY_NAME.fullmatch(repository if file.endswith(".gguf") else name):
+                raise failed(name, "a repository is named org/repo or org/repo:QUANT")
+            return Wanted.of(name), {}
+        model = await self._access.model(name)
+        await self._sync.refresh(name)
+        launch = model.compiled.launch if model.compiled else None
+        if not (launch and launch.origin):
+            raise failed(name, model.problem() or "it has no `hf`; give a repository as org/repo:QUANT")
+        return launch.origin, launch.env

@@ -1,0 +1,93 @@
+"""Which settings are faster, from measurements that are noisy and drift. It does no I/O of its own."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from llamad.control.types import Measurement
+from llamad.plan.knobs import Knob, Options
+
+LEAST_GAIN = 0.03
+# By the number of pairs: how many standard errors a gain must be, for chance to give that once in a hundred times.
+_STUDENT = {3: 6.97, 4: 4.54, 5: 3.75, 6: 3.37, 7: 3.14, 8: 3.0}
+# Before a duel, a value has had one measurement, which may have been unlucky.
+_WORTH_A_DUEL = 0.0
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Row:
+    changes: Options
+    measurements: list[Measurement] = field(default_factory=list)
+    verdict: str = ""
+
+
+class Search:
+    def __init__(self, knobs: Callable[[Options], list[Knob]], measure: Callable[[Options], Measurement]) -> None:
+        """`measure` raises OutOfTime to end the search."""
+        self._knobs, self._measure = knobs, measure
+        self.rows = [Row({})]
+        self.best = self.rows[0]
+        self.is_complete = False
+
+    def run(self) -> None:
+        """A change can make another pay, so it ends only when every knob has been tried with the best settings."""
+        settled: set[str] = set()
+        try:
+            while knob := next((each for each in self._knobs(self.best.changes) if each.title not in settled), None):
+                before = self.best
+                self._turn(knob)
+                settled = (settled if self.best is before else set()) | {knob.title}
+            self.is_complete = True
+        except OutOfTime:
+            pass
+
+    def _row(self, changes: Options) -> Row:
+        if not (row := next((row for row in self.rows if row.changes == changes), None)):
+            self.rows.append(row := Row(changes))
+        return row
+
+    def _score(self, row: Row, knob: Knob) -> float | None:
+        """The logarithm of its speed, so that a difference is a ratio."""
+        found = self._measure(row.changes)
+        if found["skipped"]:
+            row.verdict = found["skipped"]
+            return None
+        row.measurements.append(found)
+        rates: dict[str, object] = dict(found)
+        return statistics.fmean(math.log(float(str(rates[name] or 1))) for name in knob.judged_by)
+
+    def _turn(self, knob: Knob) -> None:
+        start = self.best
+        if (usual := self._score(start, knob)) is None:
+            return
+        rivals = [self._row(start.changes | choice) for choice in knob.choices]
+        scores = [(score, row) for row in rivals if (score := self._score(row, knob)) is not None]
+        for score, row in sorted(scores, key=lambda pair: -pair[0]):
+            row.verdict = "not confirmed"
+            if score - usual > _WORTH_A_DUEL and self._beats(row, knob):
+                self.best.verdict, row.verdict = "slower", "faster"
+                self.best, usual = row, score - 2 * LEAST_GAIN
+            else:
+                row.verdict = "slower" if score - usual < -0.15 else "within the noise, or slower"
+
+    def _beats(self, rival: Row, knob: Knob) -> bool:
+        """In fresh pairs, since a rival was picked for a good measurement. They take turns at going first."""
+        gains: list[float] = []
+        while len(gains) < max(_STUDENT):
+            step = 1 if len(gains) % 2 else -1
+            ours, theirs = [self._score(row, knob) for row in (self.best, rival)[::step]][::step]
+            if ours is None or theirs is None:
+                return False
+            gains.append(theirs - ours)
+            if len(gains) > 1:
+                gain, error = statistics.fmean(gains), statistics.stdev(gains) / math.sqrt(len(gains))
+                if gain + error < LEAST_GAIN:
+                    return False
+                if gain >= LEAST_GAIN and gain > _STUDENT.get(len(gains), math.inf) * error:
+                    return True
+        return False
