@@ -10,7 +10,11 @@ from llamad.control.text import printable
 
 
 def main() -> int:
-    arguments = build_parser().parse_args()
+    parser = build_parser()
+    arguments, unknown = parser.parse_known_args()
+    if unknown:
+        hint = "; put llama-server's flags after --" * (arguments.verb == "add")
+        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
     try:
         status: int = importlib.import_module(f"llamad.cli.{arguments.module}").run(arguments)
         sys.stdout.flush()

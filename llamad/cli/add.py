@@ -34,7 +34,9 @@ from llamad.problems import Invalid, errors
 def run(arguments: argparse.Namespace) -> int:
     name, layout = arguments.name, find_layout(arguments.config_dir)
     path = layout.config / f"{name}.toml"
-    if "/" in name or name == "llamad" or name_problem(path):
+    if name == "llamad":
+        raise Invalid(f"{path} holds the machine's own settings", "choose another name")
+    if "/" in name or name_problem(path):
         raise Invalid(f"{name} cannot be a model's name", "use up to 64 letters, digits, `.`, `_` and `-`")
     if os.path.lexists(path):
         raise Invalid(f"{path} exists already", f"choose another name, or run `llamad edit {name}`")
@@ -91,6 +93,8 @@ def _about(written: str, layout: Layout, given: Options) -> Options:
         if not (cached := cache.lookup(wanted, layout.hub)):
             return options
         path = str(wanted.folder(layout.hub) / cached.model)
+    if re.match(r"https?://", written):
+        raise Invalid("a model is not given as a URL", "write its repository as org/repo:QUANT")
     if not os.path.isfile(path):
         raise Invalid(f"{path} is not a file", "name a GGUF file, or a repository as org/repo:QUANT")
     header = _header(path)

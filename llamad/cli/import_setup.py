@@ -9,9 +9,11 @@ import tomli_w
 import tomlkit
 
 from llamad.cli import caller
+from llamad.cli.setup import model_files
 from llamad.config.folder import HOST_FILE, HostConfig
+from llamad.config.model import Layer, ModelConfig
 from llamad.config.saving import save
-from llamad.config.source import SECRET_NAME, read_text, text_in
+from llamad.config.source import SECRET_NAME, Source, read_text, text_in
 from llamad.control.text import printable
 from llamad.importers.found import Found
 from llamad.importers.read import read_setup
@@ -26,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         found = read_setup(text, path, caller.home())
     except Invalid as fault:
         raise Invalid(f"{arguments.file}: {fault.message}", fault.fix) from None
-    folder = render(found)
+    folder = render(found, _ports_in(Path(arguments.out)) if arguments.out else {})
     if arguments.out:
         _write(folder, Path(arguments.out), found)
     else:
@@ -35,6 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
             print(*map(printable, f"# {name}.toml\n{tomli_w.dumps(table)}".splitlines()), "", sep="\n")
         found.advice += [f"{name} would hold its keys." for name in folder.keys]
         found.advice.append("Nothing was written; --out /etc/llamad does that.")
+    if "listen" in folder.host.get("gateway", {}):
+        found.advice.append(f"The gateway also listens on {found.listen}, so clients keep their base URL.")
     if folder.at_boot:
         found.advice.append(
             f"To run at boot: sudo systemctl enable --now {' '.join(f'llamad@{name}' for name in folder.at_boot)}"
@@ -44,6 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
     for line in dict.fromkeys([*(f"note: {note}" for note in found.notes), *found.advice]):
         print(printable(line), file=sys.stderr)
     return 0
+
+
+def _ports_in(folder: Path) -> dict[int, str]:
+    paths = model_files(folder)[0] if folder.is_dir() else {}
+    configs = (ModelConfig.read(name, Source.read(path), Layer()) for name, path in paths.items())
+    return {config["port"]: config.name for config in configs if config["port"]}
 
 
 def as_files(folder: Folder, into: Path) -> dict[Path, tuple[str, bool]]:
@@ -79,9 +89,9 @@ def _merged(path: Path, tables: dict[str, dict[str, Any]], found: Found) -> str:
         table = document.setdefault(name, tomlkit.table())
         if table.keys() & {"listen", "api-key-file"} and settings.pop("allow-anonymous", None):
             found.skip("gateway.allow-anonymous", f"it would open what {path} has closed")
-        for key, value in settings.items():
+        for key, value in list(settings.items()):
             if key not in table:
                 table[key] = value
             elif table[key] != value:
-                found.skip(f"{name}.{key} = {value}", f"{path} has its own")
+                found.skip(f"{name}.{key} = {settings.pop(key)}", f"{path} has its own")
     return tomlkit.dumps(document)

@@ -1,20 +1,18 @@
 """One command that may run llama-server: behind wrappers, in a container, or in another script."""
 
+import itertools
 import os
 import re
 import shlex
-from pathlib import Path
 
-from llamad.config.source import read_text
 from llamad.importers import containers, flags
 from llamad.importers.found import Found, Server
 from llamad.importers.shell import Command, Shell
-from llamad.problems import Invalid
 
 _MAX_DEPTH = 4
-_SERVER = re.compile(r"(?:.*[/\\])?(?:[\w-]*llama[-_]server[\w.-]*|llama|server(?:\.exe)?)")
 _SILENT = ("echo", "printf", "set", "sleep", "exit", "wait", "true", ":", "[", "[[", "test", "tee", "trap", "clear")
 _PLAIN_WRAPPERS = ("exec", "nohup", "setsid", "time", "sudo", "env", "command")
+_SOURCES = ("model", "hf-repo")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
@@ -24,9 +22,11 @@ def servers_in(text: str, shell: Shell, depth: int = 0) -> list[Server]:
 
 def servers_of(command: Command, found: Found, depth: int = 0) -> list[Server]:
     words, env = list(command.words), dict(command.env)
-    while words and (os.path.basename(words[0]) in _PLAIN_WRAPPERS or re.match(r"\w+=", words[0])):
-        name, equals, value = words.pop(0).partition("=")
-        env |= {name: value} if equals else {}
+    leading = list(
+        itertools.takewhile(lambda word: os.path.basename(word) in _PLAIN_WRAPPERS or re.match(r"\w+=", word), words)
+    )
+    words = words[len(leading) :]
+    env |= dict(word.partition("=")[::2] for word in leading if "=" in word)
     if not words or words[0] in _SILENT:
         return []
     program, inner = os.path.basename(words[0]), Shell(found, env, command.folder)
@@ -34,50 +34,44 @@ def servers_of(command: Command, found: Found, depth: int = 0) -> list[Server]:
         return containers.of_run(words[words.index("run") + 1 :], found)
     if program in _SHELLS and words[2:] and re.fullmatch(r"-\w*c", words[1]) and depth < _MAX_DEPTH:
         return servers_in(words[2], inner, depth + 1)
-    if (at := next((at for at in range(len(words)) if _is_server(words[at:])), None)) is not None:
+    has_gguf = any(word.endswith(".gguf") for word in words)
+    if (
+        at := next((at for at in range(len(words)) if _is_server(words[at], words[at + 1 : at + 2], has_gguf)), None)
+    ) is not None:
         count = 2 if os.path.basename(words[at]) == "llama" else 1
         options, strays = flags.parse(words[at + count :])
+        if not any(key.startswith(_SOURCES) for key in [*options, *flags.from_environment(env)[0]]):
+            found.skip(f"`{shlex.join(words)}`", "it serves no model")
+            return []
         for stray in strays:
             found.skip(f"the argument {stray!r}", "it follows no option")
         server = Server(options, program=words[at : at + count], env=env, folder=command.folder)
         _take_wrappers(words[:at], server, found)
         return [server]
     script, *inner.arguments = words[program in _SHELLS and len(words) > 1 :]
-    if "/" in script and program not in ("source", ".") and depth < _MAX_DEPTH:
-        text = companion(os.path.join(command.folder or found.folder, script), found)
+    if "/" in script and depth < _MAX_DEPTH:
+        text = found.companion(os.path.join(command.folder or found.folder, script))
         if text and (servers := servers_in(text, inner, depth + 1)):
             return servers
-    if program in ("source", "."):
-        found.skip(f"`{shlex.join(words)}`", "put the variables that it sets under [env]")
-    else:
-        found.skip(f"`{shlex.join(words)}`", "it is no llama-server, nor a script here that runs one")
+    found.skip(f"`{shlex.join(words)}`", "it is no llama-server, nor a script here that runs one")
     return []
 
 
-def _is_server(words: list[str]) -> bool:
+def _is_server(word: str, following: list[str], has_gguf: bool) -> bool:
     """Old builds were called just `server`, as whisper.cpp's is."""
-    name = os.path.basename(words[0])
-    if not _SERVER.fullmatch(words[0]) or name.endswith((".sh", ".log", ".service")):
-        return False
+    name = re.split(r"[/\\]", word)[-1]
     if name == "llama":
-        return words[1:2] in (["server"], ["serve"])
-    return "llama" in name or any(word.endswith(".gguf") for word in words[1:])
-
-
-def companion(path: str, found: Found) -> str | None:
-    """A second file of the setup: where it says, or copied along with the input."""
-    beside = [found.folder / os.path.basename(path), *found.folder.glob(f"*.files/{path.lstrip('/')}")]
-    for candidate in [Path(path), *beside]:
-        try:
-            return read_text(candidate)
-        except Invalid:
-            continue
-    return None
+        return following in (["server"], ["serve"])
+    if name in ("server", "server.exe"):
+        return has_gguf
+    return bool(re.fullmatch(r"[\w-]{0,30}llama[-_]server[\w.-]*", name)) and not name.endswith(
+        (".sh", ".log", ".service")
+    )
 
 
 def _take_wrappers(words: list[str], server: Server, found: Found) -> None:
     """systemd has directives for what these do."""
-    text = " ".join(words)
+    text = " ".join(words)[:1000]
     for pattern, directives in [
         (r"\S*numactl (?:--interleave[= ]|-i )(\S+)", {"NUMAPolicy": "interleave", "NUMAMask": r"\1"}),
         (r"\S*taskset (?:-c|--cpu-list) (\S+)", {"CPUAffinity": r"\1"}),

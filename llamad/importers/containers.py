@@ -23,6 +23,12 @@ class _Container:
     volumes: list[str] = field(default_factory=list)
     ports: list[str] = field(default_factory=list)
     cards: list[str] = field(default_factory=list)
+    on_host_network: bool = False
+
+    def read_variables(self, path: str, found: Found) -> None:
+        if (variables := found.variables_of(path)) is None:
+            found.skip_variables(f"the container's file {path}")
+        self.env = (variables or {}) | self.env
 
 
 def of_run(words: list[str], found: Found) -> list[Server]:
@@ -34,7 +40,12 @@ def of_run(words: list[str], found: Found) -> list[Server]:
             flag, equals, value = word.lstrip("-").partition("=")
             value = value if equals else next(rest, "")
             if flag in ("e", "env"):
-                container.env |= dict([value.partition("=")[::2]])
+                name, equals, given = value.partition("=")
+                container.env[name] = given if equals else f"${name}"
+            elif flag == "env-file":
+                container.read_variables(value, found)
+            elif flag in ("network", "net") and value == "host":
+                container.on_host_network = True
             elif flag in ("v", "volume", "p", "publish"):
                 (container.volumes if flag[0] == "v" else container.ports).append(value)
             elif flag == "gpus" and "device=" in value:
@@ -51,17 +62,23 @@ def of_compose(services: dict[str, Any], variables: dict[str, str], found: Found
         def known(match: re.Match[str]) -> str:
             if (name := match[1] or match[3]) not in variables and match[2] is None and name:
                 found.notes.append(f"${name} is not set in a .env file; fill it in by hand")
-            return variables.get(name) or (match[2] if match[2] is not None else match[0].replace("$$", "$"))
+            found.spend(len(variables.get(name, "")))
+            return variables.get(name) or (match[2] if match[2] is not None else f"${name or ''}")
 
-        return re.sub(r"\$\$|\$\{(\w+)(?::?-([^}]*))?\}|\$(\w+)", known, scalar(value))
+        found.spend(len(text := scalar(value)))
+        return re.sub(r"\$\$|\$\{(\w+)(?::?-([^}]{0,500})|:?\?[^}]{0,500})?\}|\$(\w+)", known, text)
 
     servers = []
     for name, service in services.items():
         command, env = service.get("command") or [], service.get("environment") or {}
         container = _Container(filled(service.get("image", "")), str(name))
         container.words = shlex.split(filled(command)) if isinstance(command, str) else [*map(filled, command)]
-        pairs = env.items() if isinstance(env, dict) else (scalar(item).partition("=")[::2] for item in env)
-        container.env = {str(key): filled(value) for key, value in pairs if value is not None}
+        pairs = env.items() if isinstance(env, dict) else ([*scalar(item).split("=", 1), None][:2] for item in env)
+        container.env = {str(key): filled(f"${key}" if value is None else value) for key, value in pairs}
+        files = service.get("env_file") or []
+        for item in reversed(files if isinstance(files, list) else [files]):
+            container.read_variables(filled(item["path"] if isinstance(item, dict) else item), found)
+        container.on_host_network = service.get("network_mode") == "host"
         for item in service.get("volumes") or []:
             container.volumes.append(filled(f"{item['source']}:{item['target']}" if isinstance(item, dict) else item))
         for item in service.get("ports") or []:
@@ -72,7 +89,16 @@ def of_compose(services: dict[str, Any], variables: dict[str, str], found: Found
         for server in _server(container, found):
             server.at_boot = service.get("restart") in ("always", "unless-stopped")
             servers.append(server)
-            for key in service.keys() - {"image", "command", "environment", "volumes", "ports", *_OWN_BUSINESS}:
+            for key in service.keys() - {
+                "image",
+                "command",
+                "environment",
+                "volumes",
+                "ports",
+                "env_file",
+                "network_mode",
+                *_OWN_BUSINESS,
+            }:
                 found.skip(f"`{key}` of the service {name}")
     return servers
 
@@ -112,6 +138,9 @@ def _server(container: _Container, found: Found) -> list[Server]:
         if outside and inside == str(options.get("port", 8080)):
             options |= {"port": flags.typed("port", outside[-1]), "host": ":".join(outside[:-1]) or "0.0.0.0"}
             break
+    else:
+        if not container.on_host_network:  # only other containers could reach it
+            options["host"] = "127.0.0.1"
     found.notes.append(f"the image {container.image.partition('@')[0]} is replaced by this machine's llama-server")
     cards = container.cards or [
         card for card in env.pop("NVIDIA_VISIBLE_DEVICES", "").split(",") if card not in ("", "all")

@@ -1,9 +1,13 @@
 """What an importer has found, before it becomes TOML."""
 
+import os
+import re
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llamad.config.source import read_text
 from llamad.problems import Invalid
 
 MAX_MODELS = 1000
@@ -37,6 +41,7 @@ class Found:
     keys: list[str] = field(default_factory=list)  # its router's
     notes: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+    may_lack_keys: bool = False  # a file of variables could not be read
     _spent: int = 0
 
     def spend(self, characters: int) -> None:
@@ -47,3 +52,27 @@ class Found:
 
     def skip(self, what: str, why: str = "") -> None:
         self.notes.append(f"not carried over: {what[:300]}" + f" ({why})" * bool(why))
+
+    def skip_variables(self, file: str) -> None:
+        self.may_lack_keys = True
+        self.skip(file, "put the variables that it sets under [env]")
+
+    def companion(self, path: str) -> str | None:
+        """A second file of the setup: where it says, or copied along with the input."""
+        self.spend(1000)
+        copies = (folder / path.lstrip("/") for folder in self.folder.glob("*.files"))
+        for candidate in [Path(path), self.folder / os.path.basename(path), *copies]:
+            try:
+                text = read_text(candidate)
+            except Invalid:
+                continue
+            self.spend(len(text))
+            return text
+        return None
+
+    def variables_of(self, path: str) -> dict[str, str] | None:
+        """Of a file with NAME=VALUE on each line."""
+        if (text := self.companion(os.path.join(self.folder, path))) is None:
+            return None
+        rows = re.findall(r"(?m)^[ \t]*+(?:export +)?(\w++) *+= *+(.*)", text)
+        return {name: " ".join(shlex.split(value)) if value[:1] in "'\"" else value.rstrip() for name, value in rows}

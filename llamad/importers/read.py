@@ -1,17 +1,26 @@
 """Tells what kind of setup a text is, and reads it."""
 
 import re
+from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from llamad.importers import containers, router, swap, unit
-from llamad.importers.command import companion, servers_in
+from llamad.importers.command import servers_in
 from llamad.importers.found import MAX_MODELS, Found, Server
 from llamad.importers.shell import Shell
 from llamad.problems import Invalid
 
 _KINDS = "a command line, a shell script, a systemd unit, a router preset, a llama-swap config or a compose file"
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """Keys are names, so 3.10 is no number and `off` no switch."""
+        self.flatten_mapping(node)
+        return {key.value: self.construct_object(value, deep) for key, value in node.value}
 
 
 def read_setup(text: str, path: Path | None, home: str) -> Found:
@@ -36,11 +45,11 @@ def _servers(text: str, path: Path | None, found: Found) -> list[Server]:
     if re.search(r"(?m)^\[Service\]", text):
         return unit.of_unit(text, path, found)
     if re.search(r"""(?m)^["']?(models|services)["']?:""", text):
-        config = yaml.safe_load(text)
+        config = yaml.load(text, _Loader)
         if "models" in config and "services" not in config:
             return swap.of_swap(config, found)
-        variables = unit.variables_in(companion(str(found.folder / ".env"), found) or "")
+        variables = found.variables_of(".env") or {}
         return containers.of_compose(config["services"], variables, found)
-    if re.search(r"(?m)^\[[^\s\[][^\n]*\][ \t]*([;#].*)?$", text):
+    if re.search(r"(?m)^\[[^\s\[][^\n\]]*+\][ \t]*([;#].*)?$", text):
         return router.models_of(Server({}), text, found)
     return servers_in(text, Shell(found))

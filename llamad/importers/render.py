@@ -1,8 +1,12 @@
 """What was found, as the files of a config folder."""
 
+import contextlib
 import ipaddress
 import os
+import pwd
 import re
+import stat
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +18,7 @@ from llamad.importers.found import Found, Server
 GATEWAY_KEYS = "gateway.key"
 _GATEWAY = "127.0.0.1:9930"
 _PATH = re.compile(r".*\.(gguf|jinja|json|txt|gbnf|pem|key|crt)|\.{1,2}/.*", re.IGNORECASE)
+_PATH_OPTION = re.compile(r"(?!hf-).*-(file|path|dir)|path|lora|mmproj|model-draft")
 # llamad sets these itself.
 _DROPPED_VARIABLES = ("PATH", "HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "LLAMA_CACHE", "HF_HOME")
 
@@ -24,34 +29,55 @@ class Folder:
     host: dict[str, dict[str, Any]] = field(default_factory=dict)
     keys: dict[str, list[str]] = field(default_factory=dict)  # by the name of their file
     at_boot: list[str] = field(default_factory=list)
+    ports: dict[int, str] = field(default_factory=dict)
 
 
-def render(found: Found) -> Folder:
-    folder = Folder()
+def render(found: Found, ports: Mapping[int, str]) -> Folder:
+    """`ports` are those that other models have."""
+    folder = Folder(ports=dict(ports))
     for server in found.servers:
         name = base = name_from(server.name or _name_of(server))
         while name in folder.models or name == "llamad":
             name = f"{base[:58]}-{len(folder.models) + 1}"
             base += "x" * (name in folder.models)
-        folder.models[name] = model_table(name, server, found, folder)
-        folder.at_boot += [name] * (server.at_boot or not server.is_managed)
+        table = folder.models[name] = model_table(name, server, found, folder)
+        folder.at_boot += [name] * (server.at_boot if server.is_managed else "port" in table)
+        if "user" not in table and (owner := _only_reader(table)):
+            table["user"] = owner
     gateway: dict[str, Any] = {}
     if found.keys:
-        gateway["api-key-file"], folder.keys[GATEWAY_KEYS] = GATEWAY_KEYS, found.keys
+        gateway["api-key-file"] = _key_file(GATEWAY_KEYS, found.keys, found, folder)
+        found.notes.append("the gateway now wants these keys for every model, also for those that it had before")
     if found.listen and found.listen != _GATEWAY:
         host, _, port = found.listen.rpartition(":")
         is_same_port = port == _GATEWAY[-4:] and host == "0.0.0.0"
         gateway["listen"] = [_GATEWAY] * (not is_same_port) + [f"[{host}]:{port}" if ":" in host else found.listen]
         gateway |= _as_open_as_it_was("the gateway", host, bool(found.keys), found)
-        found.advice.append(f"The gateway also listens on {found.listen}, so clients keep their base URL.")
     folder.host = {key: table for key, table in (("limits", found.limits), ("gateway", gateway)) if table}
     return folder
+
+
+def _only_reader(table: dict[str, Any]) -> str | None:
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        status = os.stat(str(table["model"]))
+        return pwd.getpwuid(status.st_uid).pw_name if status.st_uid and not status.st_mode & stat.S_IROTH else None
+    return None
+
+
+def _key_file(name: str, keys: list[str], found: Found, folder: Folder) -> str:
+    """A variable's name must not become a key. With no key in it, the file fails the check until it is filled in."""
+    if len(keys) == 1 and (read := re.fullmatch(r"\$\(cat (.+)\)", keys[0])):
+        return read[1]
+    folder.keys[name] = [key for key in keys if not re.search(r"^\$\w|\$[({]", key)]
+    if len(folder.keys[name]) < len(keys):
+        found.notes.append(f"a key comes from a variable that is not known here; put it into {name}")
+    return name
 
 
 def _name_of(server: Server) -> str:
     options = server.options
     file = re.split(r"[/\\]", str(options.get("model") or options.get("hf-repo") or "model"))[-1]
-    stem = re.sub(r"(?i)([-.](UD-)?(I?Q\d|B?F16|MXFP4).*|(-GGUF)?:\w*Q\d.*|-GGUF|-\d{5}-of-\d{5}|\.gguf)+$", "", file)
+    stem = re.split(r"(?i)[-.:](?:UD-)?(?:I?Q\d|B?F16|MXFP4)|[-.]GGUF|-\d{5}-of-\d{5}", file, maxsplit=1)[0]
     return str(options.get("alias") or stem).partition(",")[0].lower()
 
 
@@ -60,14 +86,23 @@ def _as_open_as_it_was(what: str, host: str, has_key: bool, found: Found) -> dic
         is_local = host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         is_local = False
-    if not (is_local or has_key):
-        found.notes.append(f"{what} is open on {host} with no key, as before; `api-key-file` would close it")
-    return {} if is_local or has_key else {"allow-anonymous": True}
+    if is_local or has_key:
+        return {}
+    if found.may_lack_keys:
+        found.notes.append(
+            f"{what} may have had a key in a file that was not read; add api-key-file or allow-anonymous"
+        )
+        return {}
+    found.notes.append(f"{what} is open on {host} with no key, as before; `api-key-file` would close it")
+    return {"allow-anonymous": True}
 
 
 def model_table(name: str, server: Server, found: Found, folder: Folder, *, keeps_port: bool = True) -> dict[str, Any]:
     from_env, env = flags.from_environment(server.env)
-    options = {key: _anchored(value, server, found) for key, value in (from_env | server.options).items()}
+    options = {
+        key: _anchored(value, server, found, is_path=bool(_PATH_OPTION.fullmatch(key)))
+        for key, value in (from_env | server.options).items()
+    }
     top = {ours: options.pop(key) for key, ours in (("model", "model"), ("hf-repo", "hf")) if key in options}
     if "hf" in top:
         top.pop("model", None)  # llama-server ignores it then
@@ -78,11 +113,15 @@ def model_table(name: str, server: Server, found: Found, folder: Folder, *, keep
     host, port = options.pop("host", None), options.pop("port", None)
     keys = options.pop("api-key", [])
     if keys := [key for item in (keys if isinstance(keys, list) else [keys]) for key in str(item).split(",")]:
-        top["api-key-file"], folder.keys[f"{name}.key"] = f"{name}.key", keys
+        top["api-key-file"] = _key_file(f"{name}.key", keys, found, folder)
     top |= {"api-key-file": options.pop("api-key-file")} if "api-key-file" in options and not keys else {}
     if server.is_managed:
         if (seconds := options.pop("sleep-idle-seconds", -1)) != -1:
             top["idle-stop"] = f"{seconds}s"
+    elif keeps_port and (holder := folder.ports.setdefault(port if isinstance(port, int) else 8080, name)) != name:
+        found.notes.append(
+            f"{name} has no port, since {holder} has {port or 8080}; clients reach it through the gateway"
+        )
     elif port or host or keeps_port:
         top |= {"port": port or 8080} | ({"host": host} if host not in (None, "127.0.0.1") else {})
         top |= _as_open_as_it_was(name, str(host or "localhost"), "api-key-file" in top, found)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from llamad.config.kinds import truth
 from llamad.importers import flags
-from llamad.importers.command import companion
 from llamad.importers.found import Found, Options, Server
 from llamad.problems import Invalid
 
@@ -41,7 +40,7 @@ def models_of(router: Server, preset: str | None, found: Found) -> list[Server]:
     """The router's own options outrank a model's section, which outranks [*]."""
     given = dict(router.options)
     folder, path = given.pop("models-dir", None), given.pop("models-preset", None)
-    if path and (preset := companion(os.path.join(router.folder or found.folder, str(path)), found)) is None:
+    if path and (preset := found.companion(os.path.join(router.folder or found.folder, str(path)))) is None:
         found.skip(f"the preset {path}", "it cannot be read here; import that file too")
     sections = _sections(preset or "")
     shared = {key: value for key, value in sections.pop("*").items() if key != "version"}

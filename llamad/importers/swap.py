@@ -22,7 +22,7 @@ def of_swap(config: dict[str, Any], found: Found) -> list[Server]:
         for server in _model(str(name), model or {}, config, found):
             server.at_boot = name in preloaded or name in kept
             servers.append(server)
-    found.keys += [_filled(scalar(key), {}, found) for key in config.get("apiKeys") or []]
+    found.keys += [_filled(scalar(key), {}, found) for key in _list(config, "apiKeys", "the file")]
     if sharing := [key for key in ("groups", "matrix") if config.get(key)]:
         found.skip(f"`{sharing[0]}`", "models stay loaded side by side for as long as their memory fits")
     else:
@@ -33,6 +33,12 @@ def of_swap(config: dict[str, Any], found: Found) -> list[Server]:
         'If clients call llama-swap on its port 8080, add "127.0.0.1:8080" to `listen` under [gateway].'
     )
     return servers
+
+
+def _list(table: dict[str, Any], key: str, owner: str) -> list[Any]:
+    if not isinstance(items := table.get(key) or [], list):
+        raise Invalid(f"`{key}` of {owner} is no list", "write each item on a line that starts with -")
+    return items
 
 
 def _filled(text: str, macros: dict[str, Any], found: Found) -> str:
@@ -57,15 +63,15 @@ def _model(name: str, model: dict[str, Any], config: dict[str, Any], found: Foun
     # It is one command however its lines end, and no shell reads it.
     lines = [line.strip().removesuffix("\\") for line in filled(model.get("cmd", "")).splitlines()]
     command = " ".join(line for line in lines if not line.startswith("#"))
-    env = dict(filled(item).partition("=")[::2] for item in model.get("env") or [])
+    env = dict(filled(item).partition("=")[::2] for item in _list(model, "env", name))
     servers = servers_in(command, Shell(found, env))[:1]
     if not servers:
         found.skip(f"the model {name}", "its command runs no llama-server")
     for server in servers:
         server.name, server.is_managed = name, True
-        ttl = model.get("ttl", -1)
-        server.top |= {"idle-stop": f"{ttl}s"} if (ttl := config.get("globalTTL") if ttl == -1 else ttl) else {}
-        server.top |= {"aliases": [*map(filled, model["aliases"])]} if model.get("aliases") else {}
+        ttl = config.get("globalTTL") if model.get("ttl", -1) == -1 else model["ttl"]
+        server.top |= {"idle-stop": f"{ttl}s" if isinstance(ttl, int) else scalar(ttl)} if ttl else {}
+        server.top |= {"aliases": [*map(filled, _list(model, "aliases", name))]} if model.get("aliases") else {}
         server.top |= {"listed": False} if model.get("unlisted") else {}
         filters = {key.replace("_", "").lower(): value for key, value in (model.get("filters") or {}).items()}
         if dropped := [part.strip() for part in filled(filters.pop("stripparams", "")).split(",") if part.strip()]:

@@ -1,10 +1,11 @@
 """A systemd service, with its environment files and its wrapper script."""
 
+import os
 import re
 import shlex
 from pathlib import Path
 
-from llamad.importers.command import companion, servers_of
+from llamad.importers.command import servers_of
 from llamad.importers.found import Found, Server
 from llamad.importers.shell import Command
 
@@ -12,33 +13,53 @@ _CARRIED = re.compile(
     r"Limit(?!MEMLOCK|CORE).*|CPU.*|Memory(Max|High|SwapMax)|NUMA.*|Nice|IO.*|OOMScoreAdjust|Allowed.*"
 )
 _READ_HERE = ("ExecStart", "Environment", "EnvironmentFile", "User", "WorkingDirectory", "Type")
+_QUOTED = re.compile(r"""\\.|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'""")
+_WORD = re.compile(rf"(?:{_QUOTED.pattern}|\S)+")
+_ESCAPE = re.compile(r"""\\(?:x([0-7][0-9a-fA-F])|([nts\\"' ;]))""")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
-def variables_in(text: str) -> dict[str, str]:
-    rows = re.findall(r"(?m)^[ \t]*(?:export +)?(\w+) *= *(.*?)\s*$", text)
-    return {name: " ".join(shlex.split(value)) if value[:1] in "'\"" else value for name, value in rows}
+def _words(text: str) -> list[str]:
+    """Unlike a shell, systemd undoes C escapes, and inside either kind of quotes too."""
+
+    def plain(part: re.Match[str]) -> str:
+        return chr(int(part[1], 16)) if part[1] else {"n": "\n", "t": "\t", "s": " "}.get(part[2], part[2])
+
+    words = (
+        _QUOTED.sub(lambda part: part[0] if part[0][0] == "\\" else part[0][1:-1], word) for word in _WORD.findall(text)
+    )
+    return [_ESCAPE.sub(plain, word) for word in words]
+
+
+def _home_of(user: str) -> str:
+    home = os.path.expanduser(f"~{user}")
+    return f"/home/{user}" if home.startswith("~") else home
 
 
 def of_unit(text: str, path: Path | None, found: Found) -> list[Server]:
     name, _, instance = (path.stem if path else "").partition("@")
     text = re.sub(r"\\[ \t]*\n", " ", re.sub(r"(?m)^[ \t]*[#;].*\n", "", text))
-    section = "\n".join(re.findall(r"(?ms)^\[Service\]\s*$(.*?)(?=^\[|\Z)", text))
-    rows = re.findall(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)\s*$", section)
+    section = "\n".join(re.findall(r"(?ms)^\[Service\][ \t]*+$(.*?)(?=^\[|\Z)", text))
+    rows = re.findall(r"(?m)^[ \t]*+(\w++)[ \t]*+=[ \t]*+(.*)", section)
     if not instance and re.search("%[iI]", section):
         found.notes.append("this is a template, and NAME stands for its instance; make a file for each one")
     specifiers = {"i": instance or "NAME", "I": instance or "NAME", "h": found.home, "%": "%"}
-    rows = [(key, re.sub("%(.)", lambda match: specifiers.get(match[1], match[0]), value)) for key, value in rows]
+    rows = [
+        (key, re.sub("%(.)", lambda match: specifiers.get(match[1], match[0]), value.rstrip())) for key, value in rows
+    ]
     last = dict(rows)
     env: dict[str, str] = {}
     for value in (value for key, value in rows if key == "Environment"):
-        env |= dict(word.partition("=")[::2] for word in shlex.split(value))
+        env |= dict(word.partition("=")[::2] for word in _words(value))
     for value in (value for key, value in rows if key == "EnvironmentFile"):
-        if (content := companion(value.lstrip("-"), found)) is None:
-            found.skip(f"EnvironmentFile={value}", "it cannot be read here")
-        env |= variables_in(content or "")
+        if (variables := found.variables_of(value.lstrip("-"))) is None:
+            found.skip_variables(f"EnvironmentFile={value}")
+        env |= variables or {}
+    found.home = _home_of(last["User"]) if last.get("User") else found.home
+    folder = re.sub("^~", lambda _: found.home, last.get("WorkingDirectory", "").lstrip("-"))
     words = []
-    for word in shlex.split(last.get("ExecStart", "").lstrip("-@+!:")):
+    for word in _words(last.get("ExecStart", "").lstrip("-@+!:")):
+        found.spend(sum(len(env.get(name, "")) for name in re.findall(r"\$\{?(\w+)", word)))
         if word[:1] == "$" and word[1:] in env:
             words += shlex.split(env[word[1:]])
         else:
@@ -46,7 +67,7 @@ def of_unit(text: str, path: Path | None, found: Found) -> list[Server]:
     # Those that only spelled out the command have done their work.
     spent = set(re.findall(r"\$\{?(\w+)", last.get("ExecStart", ""))) if "-c" not in words[1:2] else set()
     env = {key: value for key, value in env.items() if key not in spent}
-    servers = servers_of(Command(words, env, last.get("WorkingDirectory", "").lstrip("-") or None), found)
+    servers = servers_of(Command(words, env, folder or None), found)
     for server in servers:
         server.at_boot = True
         server.name = instance if len(servers) == 1 else ""

@@ -16,7 +16,7 @@ from llamad.problems import Invalid
 
 def imported(text, path=None):
     found = read_setup(text, path, "/home/u")
-    return render(found), "\n".join(found.notes + found.advice)
+    return render(found, {}), "\n".join(found.notes + found.advice)
 
 
 def only(text, path=None):
@@ -53,6 +53,63 @@ def test_a_script_with_variables_arrays_and_wrappers(tmp_path):
     }
     assert folder.keys == {"a-b.key": ["one", "two"]}
     assert f"not carried over: `touch {tmp_path}/ran`" in said and not (tmp_path / "ran").exists()
+
+
+def test_functions_subshells_and_the_usual_idioms(tmp_path):
+    (tmp_path / "common.env").write_text("# shared\nCTX=$((32 * 1024))\n")
+    script = """
+        DIR="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
+        source "$DIR/common.env"
+        : "${PORT:=81}"
+        pkill llama-server; llama-server --version
+        start() {
+            local file="$1.gguf"
+            llama-server -m "$DIR/$file" --port "$2" -a "${file%.gguf}" -c $CTX --api-key "$(cat ~/key)" &
+        }
+        start a $PORT
+        (cd /srv && llama-server -m b.gguf --port 81 --log-file b.log) &
+        llama-server -m "$PWD/c.gguf" --port 82
+    """
+    folder, said = imported(script, tmp_path / "run.sh")
+    server = {"alias": "a", "ctx-size": 32768}
+    assert folder.models == {
+        "a": {"model": f"{tmp_path}/a.gguf", "api-key-file": "/home/u/key", "port": 81, "server": server},
+        "b": {"model": "/srv/b.gguf", "server": {"log-file": "/srv/b.log"}},
+        "c": {"model": f"{tmp_path}/c.gguf", "port": 82},
+    }
+    assert "b has no port, since a has 81" in said and folder.at_boot == ["a", "c"]
+
+
+COMPOSE = "services:\n  a:\n    image: llama.cpp\n    command: -m /m.gguf --host 0.0.0.0 {}\n    {}\n".format
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'llama-server -m /m.gguf --host 0.0.0.0 --api-key "$KEY"',
+        "source /nowhere; llama-server -m /m.gguf --host 0.0.0.0",
+        "docker run -e LLAMA_API_KEY -p 1:8080 llama.cpp -m /m.gguf",
+        "docker run --env-file /nowhere -p 1:8080 llama.cpp -m /m.gguf",
+        "[Service]\nEnvironmentFile=/nowhere\nExecStart=llama-server -m /m.gguf --host 0.0.0.0",
+        "models:\n  a: {cmd: 'llama-server -m /m.gguf --api-key ${env.KEY}'}",
+        COMPOSE("--api-key ${KEY:?set it}", "ports: ['1:8080']"),
+        COMPOSE("", "ports: ['1:8080']\n    env_file: nowhere"),
+        COMPOSE("", "ports: ['1:8080']\n    environment: [LLAMA_API_KEY]"),
+        COMPOSE("", "expose: [8080]"),
+    ],
+)
+def test_what_was_closed_is_not_opened_and_no_key_is_made_up(text):
+    folder, _ = imported(text)
+    assert not any(folder.keys.values()) and not any("allow-anonymous" in table for table in folder.models.values())
+
+
+def test_a_units_escapes_and_home_and_yamls_names():
+    command = r"""/bin/sh -c 'llama-server -m ~/m.gguf --chat-template-kwargs "{\\"a\\":1}" -a x\x2dy -ot b\.1=CPU'"""
+    table = only(f"[Service]\nUser=nosuch\nExecStart={command}\n")
+    assert table["model"] == "/home/nosuch/m.gguf" and table["server"]["chat-template-kwargs"] == '{"a":1}'
+    assert table["server"]["alias"] == "x-y"
+    swap = "models:\n  3.10: &a {cmd: llama-server -m /m.gguf}\n  off: {<<: *a}"
+    assert list(imported(swap)[0].models) == ["3.10", "off"]
 
 
 def test_a_bare_cuda_index_keeps_its_meaning():
@@ -188,11 +245,13 @@ def test_a_pasted_command_is_printed_and_nothing_is_written(pit):
         ("", "no llama-server was found"),
         ("llama-server -m 'x", "check its quotes"),
         ("models:\n  a: [", "line 2 is not valid YAML"),
+        ("models: {a: {cmd: llama-server -m m, aliases: x}}", "`aliases` of a is no list"),
         ("models: [1]", "not of the kind"),
         ("[m]\nmodel\n", "line 2"),
         ("A=xx\n" + "A=$A$A\n" * 60, "limit"),
         ("A=(x)\n" + 'A=("${A[@]}" "${A[@]}")\n' * 60, "limit"),
         ("macros: {a: '${a}${a}${a}${a}${a}${a}${a}${a}'}\nmodels: {m: {cmd: '${a}'}}", "limit"),
+        ("f() { f; f; }; f", "not of the kind|limit"),
         ("llama-server -m m\n" * 1001, "limit"),
         ("models: " + "[" * 100_000, "not of the kind"),
     ],
