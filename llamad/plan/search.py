@@ -73,7 +73,7 @@ class Search:
                 self.best.verdict, row.verdict = "slower", "faster"
                 self.best, usual = row, score - 2 * LEAST_GAIN
             else:
-                row.verdict = "slower" if score - usual < -0.15 else "within the noise, or slower"
+                row.verdict = "slower" if score - usual < -0.15 else "no gain"
 
     def _beats(self, rival: Row, knob: Knob) -> bool:
         """In fresh pairs, since a rival was picked for a good measurement. They take turns at going first."""

@@ -13,6 +13,6 @@ hosts.make_repository()
 binds = {Path(__file__).parent: "/srv/bench", downloads.conda_package("ollama ==0.24.0 cpu*", "ollama"): "/opt/ollama"}
 with hosts.Host("forky", binds) as host:
     host.install()
-    for part in sys.argv[1:] or ["commands", "gateway", "swaps"]:
+    for part in sys.argv[1:] or ["commands", "gateway", "swaps", "tune"]:
         subprocess.run(host.command(f"python3 -B /srv/bench/{part}.py"), env=hosts.ENV, check=True)
         host.reset()
