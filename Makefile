@@ -8,7 +8,7 @@ DEB_TOOLS := debhelper dpkg-dev fakeroot
 REPO_TOOLS := apt-utils gnupg
 HOST_TOOLS := iproute2 mmdebstrap systemd-container debian-archive-keyring lintian gcc libc6-dev git openssl
 
-.PHONY: demo test lint bench deb apt-repo reference lock clean
+.PHONY: demo test lint bench soak deb apt-repo reference lock clean
 
 demo: $(READY)
 	@$(BIN)/python -m demo
@@ -25,6 +25,10 @@ lint: $(READY)
 bench: $(READY)
 	@tools/need $(DEB_TOOLS) $(REPO_TOOLS) $(HOST_TOOLS)
 	$(BIN)/python -m tests.bench $(PARTS)
+
+soak: $(READY)
+	@tools/need $(DEB_TOOLS) $(REPO_TOOLS) $(HOST_TOOLS)
+	$(BIN)/python -m tests.soak $(or $(MINUTES),30)
 
 # Built in a copy, because dpkg-buildpackage writes to the parent folder.
 deb: $(READY) build/wheels/.ready

@@ -12,10 +12,9 @@ from typing import Any
 import tomli_w
 
 from llamad.cli import caller, fit, pull
-from llamad.cli.import_setup import as_files
 from llamad.cli.review import Review, print_problems, review
 from llamad.cli.setup import find_layout
-from llamad.config.folder import HostConfig, name_problem
+from llamad.config.folder import NAME, NAME_RULE, HostConfig
 from llamad.config.kinds import REPOSITORY_NAME
 from llamad.config.source import Source
 from llamad.control.client import CallError, Client, Unreachable
@@ -23,11 +22,11 @@ from llamad.control.text import printable
 from llamad.engine import gguf
 from llamad.engine.endpoint import Endpoint
 from llamad.hub import cache
-from llamad.hub.cache import Wanted
 from llamad.importers import flags
 from llamad.importers.found import Found, Options, Server
 from llamad.importers.render import Folder, model_table
 from llamad.layout import Layout
+from llamad.plan.wanted import Wanted
 from llamad.problems import Invalid, errors
 
 
@@ -36,8 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
     path = layout.config / f"{name}.toml"
     if name == "llamad":
         raise Invalid(f"{path} holds the machine's own settings", "choose another name")
-    if "/" in name or name_problem(path):
-        raise Invalid(f"{name} cannot be a model's name", "use up to 64 letters, digits, `.`, `_` and `-`")
+    if not NAME.fullmatch(name):
+        raise Invalid(f"{name} cannot be a model's name", f"use {NAME_RULE}")
     if os.path.lexists(path):
         raise Invalid(f"{path} exists already", f"choose another name, or run `llamad edit {name}`")
     if os.path.isdir(layout.config) and not os.access(layout.config, os.W_OK):
@@ -55,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     print_problems(checked.problems)
     if errors(checked.problems):
         raise Invalid("nothing was written")
-    caller.create(as_files(folder, layout.config))
+    caller.create(folder.files(layout.config))
     print(*map(printable, f"# {path}\n{tomli_w.dumps(table)}".splitlines()), "", sep="\n")
     with contextlib.suppress(Unreachable, CallError), Client(timeout=30) as client:
         client.call("Reload")  # so that the next command finds it

@@ -35,14 +35,13 @@ def own_server() -> str | None:
     return os.path.abspath(found) if found else max(filter(os.path.isfile, builds), key=os.path.getmtime, default=None)
 
 
-def create(files: dict[Path, tuple[str, bool]]) -> None:
-    """Each with whether it is private. It overwrites nothing, and writes nothing if one is in the way."""
+def create(files: dict[Path, tuple[str, int]]) -> None:
+    """Each with its mode. It overwrites nothing, and writes nothing if one is in the way."""
     if taken := [str(path) for path in files if os.path.lexists(path)]:
         raise Invalid(f"{', '.join(taken)} exists already, so nothing was written", "rename it, or choose another name")
     with writing():
-        for path, (text, is_private) in files.items():
+        for path, (text, mode) in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            mode = 0o600 if is_private else 0o644
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(text.encode(errors="replace"))
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from llamad.cli import complain
 from llamad.cli.review import effects, print_problems, review
 from llamad.cli.setup import find_layout
-from llamad.config.folder import HOST_FILE, NAME
+from llamad.config.folder import HOST_FILE, NAME, NAME_RULE
 from llamad.config.saving import save
-from llamad.config.source import SECRET_NAME, Source, read_text
+from llamad.config.source import Source, read_text
 from llamad.control.text import printable
 from llamad.layout import Layout
 from llamad.problems import Invalid, errors
@@ -24,7 +24,7 @@ _NEW_MODEL = b'model = "/path/to/model.gguf"\n\n[server]\n# ctx-size = 8192\n'
 def run(arguments: argparse.Namespace) -> int:
     (name,) = arguments.names
     if not NAME.fullmatch(name):
-        return complain(f"{name} cannot be a model's name; use up to 64 letters, digits, `.`, `_` and `-`")
+        return complain(f"{name} cannot be a model's name; use {NAME_RULE}")
     layout = find_layout(arguments.config_dir)
     path = layout.config / f"{name}.toml"
     target = path.resolve()  # a symlink stays a symlink
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         if (outcome := _edit_until_good(draft, start, path, layout)) is not None:
             if _contents(target) != original:
                 raise Invalid(f"{path} was changed by someone else meanwhile")
-            _save(draft, target)
+            save(target, draft.read_bytes())
     except (Invalid, OSError, KeyboardInterrupt, EOFError) as error:
         return complain(f"{str(error) or 'interrupted'}; nothing was saved, and your edit is in {draft}")
     shutil.rmtree(draft.parent)
@@ -66,8 +66,3 @@ def _edit_until_good(draft: Path, start: bytes, path: Path, layout: Layout) -> s
             return "".join(f"; that will {effect}" for effect in effects(layout, found.launches).values())
         if not sys.stdin.isatty() or input("Edit it again? [Y/n] ").strip().lower().startswith("n"):
             raise Invalid("it has errors")
-
-
-def _save(draft: Path, target: Path) -> None:
-    keys = [line.partition("=")[0].strip(" \t\"'") for line in read_text(draft).splitlines() if "=" in line]
-    save(target, draft.read_bytes(), 0o600 if any(map(SECRET_NAME.search, keys)) else 0o644)

@@ -11,6 +11,7 @@ from typing import Any
 
 from llamad.cli import complain, no_such_model
 from llamad.cli.fit_report import describe, report
+from llamad.cli.parser import model_name
 from llamad.cli.review import print_problems, review
 from llamad.cli.setup import find_layout, model_files
 from llamad.compiler import direct, memory, rpc
@@ -91,7 +92,7 @@ def _of_file(path: str, arguments: argparse.Namespace) -> Request:
 
 def _of_model(layout: Layout, word: str, arguments: argparse.Namespace) -> Request | None:
     paths, _ = model_files(layout.config)
-    name = word.removeprefix("llamad@").removesuffix(".service").removesuffix(".toml")
+    name = model_name(word)
     if name not in paths and not os.path.isfile(word):
         raise Invalid(no_such_model(name, list(paths)))
     source = Source.read(paths.get(name) or Path(word).absolute())

@@ -13,12 +13,12 @@ from llamad.cli.setup import model_files
 from llamad.config.folder import HOST_FILE, HostConfig
 from llamad.config.model import Layer, ModelConfig
 from llamad.config.saving import save
-from llamad.config.source import SECRET_NAME, Source, read_text, text_in
+from llamad.config.source import Source, read_text, text_in
 from llamad.control.text import printable
 from llamad.importers.found import Found
 from llamad.importers.read import read_setup
-from llamad.importers.render import Folder, render
-from llamad.problems import URL_PASSWORD, Invalid, summary
+from llamad.importers.render import GATEWAY, Folder, render
+from llamad.problems import Invalid, summary
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"To run at boot: sudo systemctl enable --now {' '.join(f'llamad@{name}' for name in folder.at_boot)}"
         )
     if len(folder.at_boot) < len(folder.models):
-        found.advice.append("Requests to http://127.0.0.1:9930/v1 start the models, under the names that they had.")
+        found.advice.append(f"Requests to http://{GATEWAY}/v1 start the models, under the names that they had.")
     for line in dict.fromkeys([*(f"note: {note}" for note in found.notes), *found.advice]):
         print(printable(line), file=sys.stderr)
     return 0
@@ -56,19 +56,10 @@ def _ports_in(folder: Path) -> dict[int, str]:
     return {config["port"]: config.name for config in configs if config["port"]}
 
 
-def as_files(folder: Folder, into: Path) -> dict[Path, tuple[str, bool]]:
-    """Key files first, so that the daemon never sees a model without its own."""
-    files = {into / name: ("".join(f"{key}\n" for key in keys), True) for name, keys in folder.keys.items()}
-    for name, table in folder.models.items():
-        text, names = tomli_w.dumps(table), [*table.get("env", {}), *table.get("server", {})]
-        files[into / f"{name}.toml"] = (text, any(map(SECRET_NAME.search, names)) or bool(URL_PASSWORD.search(text)))
-    return files
-
-
 def _write(folder: Folder, into: Path, found: Found) -> None:
-    files, host_file = as_files(folder, into), into / HOST_FILE
+    files, host_file = folder.files(into), into / HOST_FILE
     if folder.host and not host_file.exists():
-        files[host_file] = (tomli_w.dumps(folder.host), False)
+        files[host_file] = (tomli_w.dumps(folder.host), 0o644)
     merged = _merged(host_file, folder.host, found) if folder.host and host_file.exists() else None
     caller.create(files)
     if merged:

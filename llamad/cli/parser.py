@@ -6,7 +6,7 @@ import contextlib
 from llamad import __version__
 
 
-def _model_name(text: str) -> str:
+def model_name(text: str) -> str:
     """Also as a unit or a file, which is what people have just typed elsewhere."""
     return text.removeprefix("llamad@").removesuffix(".service").removesuffix(".toml")
 
@@ -41,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
         command = verbs.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.set_defaults(module=module or name)
         if models:
-            command.add_argument("names", metavar="NAME", nargs=models, type=_model_name, help="a model")
+            command.add_argument("names", metavar="NAME", nargs=models, type=model_name, help="a model")
         return command
 
     add = verb("add", "write the file for a model, and say what fits and what to run next")
@@ -73,9 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
         (("-ncmoe", "--n-cpu-moe"), "layers whose experts stay on the CPU"),
     ]:
         fit.add_argument(*flags, metavar="N", type=_count, help=meaning)
-    fit.add_argument(
-        "-ctk", "-ctv", "--cache-type", choices=["f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"], help="of K and V"
-    )
+    fit.add_argument("--cache-type", choices=["f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"], help="of K and V")
     for command in (add, doctor, check, show, edit, fit):
         command.add_argument("--config-dir", metavar="DIR", help="the folder of TOML files (default: the daemon's)")
     status = verb("status", "show the state, speed and address of each model", models="*")

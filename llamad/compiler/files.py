@@ -64,6 +64,8 @@ class Files:
             raise Invalid(f"{path} is {kind}", "name the file itself")
         if self._sandboxed and within(path, ["/etc/llama.cpp"]):
             raise Invalid("/etc/llama.cpp is hidden from models", f"move {path} to /etc/llamad")
+        if self._sandboxed and self._home and status.st_uid == self.account.uid and within(route.real, ["/dev/shm"]):
+            raise Invalid(f"systemd would delete {path} when the model stops", "give the file to root, or move it")
         if wanted & SEARCH and not status.st_mode & 0o111:
             raise Invalid(f"{describe(route.real, status)} is not executable", f"run chmod +x {shlex.quote(path)}")
         if not self.account.may(route.real, status, wanted):

@@ -9,8 +9,8 @@ from llamad.engine import drift
 from llamad.engine.program import stamp_if_any
 from llamad.engine.wishes import Wish, Wishes
 from llamad.hub import cache
-from llamad.hub.cache import PROJECTOR, Wanted
 from llamad.hub.choose import DRAFT_HEADS
+from llamad.plan.wanted import PROJECTOR, Wanted
 
 
 def resolve(entry: Entry, wishes: Wishes, files: Files, hub: Path) -> tuple[Wanted, str | None]:

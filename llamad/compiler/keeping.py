@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from llamad.compiler.memory import digest
+from llamad.config.kinds import truth
 from llamad.config.model import ModelConfig
 from llamad.engine.build import Build
 from llamad.engine.demand import Demand
@@ -28,8 +29,8 @@ def keeps_contexts(
     asked = config["keep-context"]
     obstacles = {
         "`slot-save-path` is set": "slot-save-path" in options,
-        "`slots` is off": options.get("slots") == "false",
-        "`metrics` is off": options.get("metrics") == "false",
+        "`slots` is off": truth(options.get("slots")) is False,
+        "`metrics` is off": truth(options.get("metrics")) is False,
         "an `EnvironmentFile` can change unseen": "EnvironmentFile" in config.service,
         "an embedder has no conversations": serving.embeds,
         "this build cannot save a slot": "slot-save-path" not in build,

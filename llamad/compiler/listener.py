@@ -14,8 +14,12 @@ from llamad.problems import Problem
 _MAX_SOCKET_PATH = 107
 
 
+def is_alias(entry: Entry) -> bool:
+    return plain_name(entry.key) in ("a", "alias")
+
+
 def _alias_entry(config: ModelConfig) -> Entry | None:
-    return next((entry for entry in reversed(config.server) if plain_name(entry.key) in ("a", "alias")), None)
+    return next((entry for entry in reversed(config.server) if is_alias(entry)), None)
 
 
 def _names_by_entry(config: ModelConfig) -> list[tuple[str, Entry]]:

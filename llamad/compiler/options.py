@@ -46,13 +46,13 @@ def defaults(config: ModelConfig, wishes: Wishes, build: Build, header: Header |
     return {key: Wish(value, entry) for key, value in values.items() if key in build and key not in wishes}
 
 
-def turn_on_draft(wishes: Wishes, build: Build, *, is_head: bool) -> None:
+def turn_on_draft(wishes: Wishes, build: Build, draft_type: str) -> None:
     """Newer builds load a draft model and leave it unused unless they are told its type."""
     draft = wishes.get("model-draft") or wishes.get("hf-repo-draft")
     types = drift.speculation_types(wishes)
     chosen = any(name == "none" or name.startswith("draft-") for name in types)
-    if draft and drift.names_draft_type(build) and not chosen and not is_head:
-        wishes["spec-type"] = wishes.get("spec-type", draft).but([*types, "draft-simple"])
+    if draft and drift.names_draft_type(build) and not chosen:
+        wishes["spec-type"] = wishes.get("spec-type", draft).but([*types, draft_type])
 
 
 def digest(config: ModelConfig, wishes: Wishes, secrets: Secrets) -> str:

@@ -6,9 +6,9 @@ import re
 
 from llamad.engine.arguments import Argument
 from llamad.engine.devices import Device
-from llamad.generated import write
 from llamad.layout import Layout
 from llamad.plan.cards import REMOTE, Card, Offer
+from llamad.writing import write
 
 
 def needs_workers(argument: Argument) -> bool:

@@ -23,12 +23,12 @@ from llamad.engine.program import find_libraries
 from llamad.engine.wishes import Wish, Wishes, read_wishes
 from llamad.generated import Store
 from llamad.hardware import host
-from llamad.hub.cache import Wanted
 from llamad.plan import pinning
 from llamad.plan.launch import API_KEYS, TLS_KEY, Launch, Process
 from llamad.plan.ledger import decide, empty_pools
 from llamad.plan.mounts import Route
 from llamad.plan.placement import Placement
+from llamad.plan.wanted import Wanted
 from llamad.problems import Invalid, errors
 from llamad.systemd.directives import directive_problems
 
@@ -168,8 +168,8 @@ class ServerCompilation(Compilation):
         arguments = spell_all(wishes, build, self._place_path, self.problems)
         # The draft model's header has been read by now, and it decides the type of speculation.
         wishes.update(kind)
-        is_head = any(shards[0].is_draft_head for shards in self.headers.get("model-draft", []))
-        options.turn_on_draft(wishes, build, is_head=is_head)
+        drafts = self.headers.get("model-draft")
+        options.turn_on_draft(wishes, build, drafts[0][0].draft_type if drafts else "draft-simple")
         kind = {key: wishes[key] for key in ("spec-type",) if key in wishes}
         arguments += spell_all(kind, build, self._place_path, self.problems)
         tried = [item for item in arguments if item.key not in _WRITTEN_OPTIONS and not rpc.needs_workers(item)]

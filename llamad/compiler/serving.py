@@ -9,6 +9,7 @@ from llamad.compiler.access import Account
 from llamad.compiler.files import Files
 from llamad.compiler.secrets import keys_in_file
 from llamad.config.folder import HostConfig
+from llamad.config.kinds import truth
 from llamad.config.model import ModelConfig, parse_setting, plain_name
 from llamad.config.settings import MODEL
 from llamad.config.source import Entry
@@ -30,7 +31,7 @@ def serving(config: ModelConfig, options: Mapping[str, str], problems: list[Prob
         drop=config["drop-params"],
         variants={entry.key: _variant(entry, config, problems) for entry in config.variants},
         has_adapters="lora" in options or "lora-scaled" in options,
-        embeds=any(options.get(key) == "true" for key in ("embeddings", "reranking")),
+        embeds=any(truth(options.get(key)) for key in ("embeddings", "reranking")),
     )
 
 

@@ -15,6 +15,7 @@ from llamad.problems import Problem, did_you_mean
 HOST_FILE = "llamad.toml"
 # What a unit's instance, a folder and a socket's path can all hold without escapes.
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+NAME_RULE = "up to 64 letters, digits, `.`, `_` and `-`, with a letter or digit first"
 
 
 def name_from(text: str) -> str:
@@ -25,7 +26,7 @@ def name_problem(path: Path) -> Problem | None:
     if path.suffix == ".toml" and NAME.fullmatch(path.stem):
         return None
     stem = re.sub(r"(?i)\.toml(\.txt)?$", "", path.name)
-    message = "a model's file name is up to 64 letters, digits, `.`, `_` and `-`, then .toml"
+    message = f"a model's file name is {NAME_RULE}, then .toml"
     return Problem(path, message, f"rename it to {name_from(stem)}.toml")
 
 
@@ -72,6 +73,9 @@ class HostConfig:
             elif entry.key == "defaults":
                 defaults = Layer.read(entry)
                 problems += defaults.problems + [stray_problem(stray, []) for stray in defaults.strays]
+                problems += [
+                    entry.problem("a variant belongs to one model", "move it there") for entry in defaults.variants
+                ]
             else:
                 settings |= _read_table(entry, problems)
         host = cls(source, defaults, settings, problems)

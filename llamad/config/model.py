@@ -120,6 +120,7 @@ class ModelConfig:
     strays: list[Entry]
     refused: set[str]
     problems: list[Problem]
+    remote_key: Entry | None
 
     @classmethod
     def read(cls, name: str, source: Source, defaults: Layer) -> "ModelConfig":
@@ -127,7 +128,9 @@ class ModelConfig:
         inherited = dict(defaults.settings)
         if own.settings.keys() & _SOURCES:
             inherited = {key: entry for key, entry in inherited.items() if key not in _SOURCES}
-        if "url" in own.settings:
+        remote_key = None
+        if "url" in own.settings:  # its own key is for that server, and those of [defaults] stay what clients send
+            remote_key = own.settings.pop("api-key-file", None)
             inherited.pop("port", None)
         return cls(
             name,
@@ -141,6 +144,7 @@ class ModelConfig:
             strays=own.strays,
             refused=own.refused,
             problems=source.syntax_errors + own.problems,
+            remote_key=remote_key,
         )
 
     def __getitem__(self, name: str) -> Any:

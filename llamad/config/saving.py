@@ -4,8 +4,17 @@ import os
 import tempfile
 from pathlib import Path
 
+from llamad.config.source import SECRET_NAME
+from llamad.problems import URL_PASSWORD
 
-def save(target: Path, data: bytes, new_mode: int = 0o644) -> None:
+
+def mode_for(text: str) -> int:
+    """Of a new TOML file."""
+    keys = [line.partition("=")[0].strip(" \t\"'") for line in text.splitlines() if "=" in line]
+    return 0o600 if any(map(SECRET_NAME.search, keys)) or URL_PASSWORD.search(text) else 0o644
+
+
+def save(target: Path, data: bytes) -> None:
     """In one step, with the owner and mode that it had: it may hold a key. A symlink stays a symlink."""
     target = target.resolve()
     status = target.stat() if target.exists() else None
@@ -14,7 +23,7 @@ def save(target: Path, data: bytes, new_mode: int = 0o644) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-            os.fchmod(file.fileno(), status.st_mode & 0o777 if status else new_mode)
+            os.fchmod(file.fileno(), status.st_mode & 0o777 if status else mode_for(data.decode(errors="replace")))
             if status and os.geteuid() == 0:
                 os.fchown(file.fileno(), status.st_uid, status.st_gid)
             os.replace(file.name, target)

@@ -15,7 +15,7 @@ from llamad.problems import Invalid, Problem, without_passwords
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
-SECRET_NAME = re.compile(r"(?i)(^|[-_])(key|token|secret|password|hft)$")
+SECRET_NAME = re.compile(r"(?i)(key|token|secret|password|hft)$")
 
 # Just enough of TOML to see where a statement ends. tomllib does the parsing but keeps no positions.
 _TOKEN = re.compile(
@@ -41,23 +41,23 @@ _SYNTAX_FIXES = [
 Keys = tuple[str, ...]
 
 
-def text_in(file: BinaryIO, name: str, limit: int = MAX_BYTES) -> str:
-    if len(data := file.read(limit + 1)) > limit:
-        raise Invalid(f"{name} is larger than the limit of {limit // 1024} KiB", "is it the right file?")
+def text_in(file: BinaryIO, name: str) -> str:
+    if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise Invalid(f"{name} is larger than the limit of {MAX_BYTES // 1024} KiB", "is it the right file?")
     try:
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise Invalid(f"{name} is not UTF-8 text", "save it as UTF-8") from None
 
 
-def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+def read_text(path: Path) -> str:
     """The text of a small file that a user wrote."""
     try:
         # Not blocking, so that a pipe in the folder cannot hang the reader.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise Invalid(f"{path} is not a regular file")
-            return text_in(file, str(path), limit)
+            return text_in(file, str(path))
     except PermissionError:
         raise Invalid(f"you may not read {path}", "run the command with sudo") from None
     except OSError as error:

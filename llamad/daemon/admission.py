@@ -65,7 +65,7 @@ class Admission:
         if model.alive:
             return None
         if not (model.own_start or self._is_automatic(model)):  # those have had their try, or use the earlier version
-            await self._downloads.provide(model)
+            await self._downloads.before_start(model)
         try:
             await self._judge(model)
         finally:

@@ -17,7 +17,8 @@ from pathlib import Path
 
 from llamad.daemon.state import State
 from llamad.daemon.tasks import in_thread, spawn
-from llamad.generated import CONTEXTS_TAG, write
+from llamad.generated import CONTEXTS_TAG
+from llamad.writing import write
 
 # A tenth of a file system stays free, or this much.
 _SPARE_BYTES = 2 << 30

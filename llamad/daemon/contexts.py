@@ -106,7 +106,7 @@ class Contexts:
         if not (stay := self._stay(model)):
             return
         launch, demand = stay.run.launch, model.request and model.request.demand
-        server = Server(launch.endpoint, launch.api_key, _RESTORE_SECONDS)
+        server = launch.server(_RESTORE_SECONDS)
         deadline = time.monotonic() + _RESTORE_SECONDS
         if launch.serving.has_adapters:
             with contextlib.suppress(NoAnswer):
@@ -188,7 +188,7 @@ class Contexts:
 
     async def _save(self, model: Model, stay: _Stay, *, is_awaited: bool, is_last: bool = False) -> None:
         launch = stay.run.launch
-        key, server = _key(launch, stay.run.stamps), Server(launch.endpoint, launch.api_key, timeout=5)
+        key, server = _key(launch, stay.run.stamps), launch.server(timeout=5)
         async with stay.turn:
             with contextlib.suppress(NoAnswer):
                 if await in_thread(server.asleep):  # its cache is gone
@@ -242,7 +242,7 @@ class Contexts:
     async def _write(self, model: Model, saved: Saved, run: Run, *, is_awaited: bool) -> None:
         assert saved.twin
         _, slot, task = saved.twin
-        server, began = Server(run.launch.endpoint, run.launch.api_key, _SAVE_SECONDS), time.monotonic()
+        server, began = run.launch.server(_SAVE_SECONDS), time.monotonic()
         experience, failure = self._experience[saved.key], None
 
         def is_as_it_was() -> bool:

@@ -11,9 +11,10 @@ from typing import Protocol
 from llamad.daemon.state import State
 from llamad.daemon.tasks import die_with_parent, python_command, spawn
 from llamad.engine.endpoint import Endpoint
-from llamad.generated import HEADER, write
+from llamad.generated import HEADER
 from llamad.layout import Layout
-from llamad.systemd.bus import ROOT, Bus, BusError
+from llamad.systemd.bus import Bus, BusError, unit_path
+from llamad.writing import write
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +57,7 @@ class SocketUnit:
         self._restart_due = layout.runtime / "socket-restart-due"  # on disk, in case the daemon is killed on the way
 
     async def _property(self, unit: str, name: str) -> str:
-        path = f"{ROOT}/unit/{unit.replace('-', '_2d').replace('.', '_2e')}"
-        return str((await self._bus.properties(path, "Unit", (name,)))[name])
+        return str((await self._bus.properties(unit_path(unit), "Unit", (name,)))[name])
 
     async def listen(self, endpoints: list[Endpoint]) -> bool:
         try:

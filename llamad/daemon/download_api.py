@@ -1,6 +1,7 @@
 """The methods of the control socket that `llamad pull` uses."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -11,7 +12,7 @@ from llamad.daemon.state import State
 from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import spawn
 from llamad.daemon.varlink import Peer
-from llamad.hub.cache import Wanted
+from llamad.plan.wanted import Wanted
 
 Reply = dict[str, Any]
 
@@ -24,6 +25,10 @@ class DownloadApi:
     async def pull(self, peer: Peer, name: str, env: dict[str, Any]) -> AsyncGenerator[tuple[Reply, bool], None]:
         self._access.authorize(peer)
         wanted, own_env = await self._download_named(name)
+        if peer.uid not in (0, os.geteuid()):  # another hub could take a model's token, or swap its weights
+            if "HF_ENDPOINT" in env:
+                raise failed(name, "only root may set HF_ENDPOINT; use sudo, or set it under [env] in a model's file")
+            env = {key: value for key, value in env.items() if key.upper() in ("HF_TOKEN", "HTTPS_PROXY")}
         job = spawn(self._downloads.fetch(wanted, {key: str(value) for key, value in env.items()} | own_env))
         while not (await asyncio.wait([job], timeout=0.2))[0]:
             yield {"download": self._state.downloads.get(wanted)}, True
@@ -33,7 +38,8 @@ class DownloadApi:
 
     async def remove_download(self, peer: Peer, name: str) -> Reply:
         self._access.authorize(peer)
-        if error := await self._downloads.remove((await self._download_named(name))[0]):
+        wanted, _ = await self._download_named(name)
+        if error := await self._downloads.remove(wanted, whole="/" in name and not wanted.part):
             raise failed(name, error)
         return {}
 

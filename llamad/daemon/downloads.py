@@ -12,12 +12,12 @@ from llamad.control.types import Download
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import die_with_parent, python_command, spawn
-from llamad.hub.cache import Wanted
+from llamad.plan.wanted import Wanted
 from llamad.systemd import transient
 
 log = logging.getLogger(__name__)
 
-_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "SSL_CERT_FILE")
+_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE")
 
 
 class Downloads:
@@ -43,23 +43,30 @@ class Downloads:
                 return self._state.notify()
         return None
 
+    async def before_start(self, model: Model) -> None:
+        """A start waits only if it has no earlier version to run meanwhile."""
+        if model.launch and model.launch.download:
+            await self.provide(model)
+        elif model.undownloaded and not self.is_fetching(model):
+            spawn(self.provide(model))
+
     def is_fetching(self, model: Model) -> bool:
         return bool(model.undownloaded and model.undownloaded.download in self._jobs)
 
-    async def remove(self, wanted: Wanted) -> str | None:
-        """Says why it failed."""
+    async def remove(self, wanted: Wanted, *, whole: bool) -> str | None:
+        """One download, or the whole repository. Says why it failed."""
         for model in self._state.models.values():
             origin = model.current.launch.origin if model.current else None
-            if origin and origin.repository == wanted.repository and wanted.part in ("", origin.part):
+            if origin and origin.repository == wanted.repository and (whole or wanted.part == origin.part):
                 return f"{model.name} is running on it; stop that first"
-        return await self._work(wanted, {}, remove=True)
+        return await self._work("remove all" if whole else "remove", wanted, {})
 
     async def _fetch(self, wanted: Wanted, env: Mapping[str, str]) -> str | None:
         log.info("downloading %s", wanted)
         self._state.downloads[wanted] = Download(name=str(wanted), done_bytes=0, total_bytes=None)
         self._state.notify()
         try:
-            error = await self._work(wanted, env, remove=False)
+            error = await self._work("pull", wanted, env)
         finally:
             del self._jobs[wanted], self._state.downloads[wanted]
             self._state.notify()
@@ -72,12 +79,12 @@ class Downloads:
                     spawn(self._sync.compile_again(model))
         return error
 
-    async def _work(self, wanted: Wanted, env: Mapping[str, str], *, remove: bool) -> str | None:
+    async def _work(self, task: str, wanted: Wanted, env: Mapping[str, str]) -> str | None:
         layout = self._state.layout
         passed = {name.upper(): value for name, value in env.items() if name.upper() in _VARIABLES}
         if "MODEL_ENDPOINT" in env:  # llama.cpp's name for it
             passed["HF_ENDPOINT"] = env["MODEL_ENDPOINT"]
-        job = {"wanted": wanted, "cache": str(layout.hub), "remove": remove, "env": passed}
+        job = {"wanted": wanted, "cache": str(layout.hub), "task": task, "env": passed}
         command = python_command("llamad.hub.worker")
         news: dict[str, object] = {}
         async with self._turns[wanted.repository]:

@@ -33,7 +33,7 @@ async def watch_for_hangs(state: State) -> None:
 
 
 async def _check(state: State, model: Model, run: Run, pid: int) -> None:
-    server = Server(run.launch.endpoint, run.launch.api_key, timeout=_PROBE_SECONDS)
+    server = run.launch.server(timeout=_PROBE_SECONDS)
     if run.launch.workers and (lost := await in_thread(lost_worker, run.launch.workers, pid)):
         if model.current is run and model.unit.pid == pid:  # it would go on until a request made it abort
             log.error("%s: its worker %s is gone; starting it again once that is back", model.name, lost)

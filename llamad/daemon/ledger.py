@@ -56,7 +56,9 @@ class Ledger:
         return [
             request
             for model in self._state.models.values()
-            if (request := model.request) and (model in enabled or _is_small_embedder(model, request))
+            if (request := model.request)
+            and not model.is_tuned
+            and (model in enabled or _is_small_embedder(model, request))
         ]
 
     def _movable(self) -> set[str]:

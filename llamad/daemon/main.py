@@ -19,7 +19,6 @@ from llamad.daemon.admission import Admission
 from llamad.daemon.api import ControlApi
 from llamad.daemon.context_store import ContextStore
 from llamad.daemon.contexts import Contexts
-from llamad.daemon.demand import OnDemand
 from llamad.daemon.doors import Doors, OwnSockets, SocketUnit, keep_listening
 from llamad.daemon.download_api import DownloadApi
 from llamad.daemon.downloads import Downloads
@@ -31,6 +30,7 @@ from llamad.daemon.hook_api import HookApi
 from llamad.daemon.inputs import Inputs
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.lifecycle import Lifecycle
+from llamad.daemon.on_demand import OnDemand
 from llamad.daemon.pause import Pause
 from llamad.daemon.report import Report
 from llamad.daemon.runner import Phase

@@ -8,7 +8,7 @@ from llamad.daemon.runner import Phase
 from llamad.daemon.sampler import Sample, Sampler
 from llamad.daemon.state import Model
 from llamad.hardware import host
-from llamad.hardware.nvidia import Reading
+from llamad.hardware.reading import Reading
 
 
 def _rounded(rate: float | None) -> float | None:

@@ -7,7 +7,7 @@ import logging
 
 from llamad.daemon.runner import Runner, RunnerError, Verb
 from llamad.daemon.state import State
-from llamad.generated import write
+from llamad.writing import write
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine.life import POLL_SECONDS
 from llamad.hardware import host
 from llamad.hardware.machine import MACHINE
-from llamad.hardware.nvidia import Reading
+from llamad.hardware.reading import Reading
 from llamad.hardware.status import gpu_statuses
 from llamad.plan.cards import Card
 

@@ -10,7 +10,7 @@ from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine import rates
 from llamad.engine.life import POLL_SECONDS
 from llamad.engine.rates import Prefill, Reading
-from llamad.engine.server import NoAnswer, Server, Slot
+from llamad.engine.server import NoAnswer, Slot
 from llamad.hardware import host
 from llamad.plan.launch import Launch
 
@@ -33,7 +33,7 @@ class Sample:
 
 class Sampler:
     def __init__(self, launch: Launch, pid: int, on_counters: Callable[[Mapping[str, float]], None]) -> None:
-        self._server = Server(launch.endpoint, launch.api_key, timeout=30)
+        self._server = launch.server(timeout=30)
         self._pid, self._on_counters = pid, on_counters
         self._cpu = -1.0
         self._reading: Reading | None = None

@@ -7,8 +7,8 @@ import math
 import time
 
 from llamad.control.leases import MOVED
-from llamad.daemon.demand import OnDemand
 from llamad.daemon.ledger import Ledger
+from llamad.daemon.on_demand import OnDemand
 from llamad.daemon.runner import Phase
 from llamad.daemon.samplers import Samplers
 from llamad.daemon.sessions import Sessions

@@ -19,12 +19,13 @@ from llamad.daemon.runner import Phase, Unit
 from llamad.daemon.tally import Tally
 from llamad.engine.endpoint import Endpoint
 from llamad.engine.program import as_recorded
-from llamad.generated import Rejection, write
-from llamad.hub.cache import Wanted
+from llamad.generated import Rejection
 from llamad.layout import Layout
 from llamad.plan.launch import Launch
 from llamad.plan.placement import Placement, Request
+from llamad.plan.wanted import Wanted
 from llamad.problems import Problem, summary
+from llamad.writing import write
 
 log = logging.getLogger(__name__)
 

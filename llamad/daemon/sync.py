@@ -20,9 +20,9 @@ from llamad.daemon.runner import Runner
 from llamad.daemon.scan import scan
 from llamad.daemon.state import Model, State
 from llamad.daemon.tasks import in_thread, spawn
-from llamad.generated import write
 from llamad.plan.launch import Launch
 from llamad.problems import Problem, errors
+from llamad.writing import write
 
 log = logging.getLogger(__name__)
 

@@ -12,22 +12,23 @@ from llamad.daemon.programs import lines_of
 from llamad.daemon.runner import Phase, RunnerError, Unit, Verb
 from llamad.daemon.tasks import spawn
 from llamad.layout import unit_name
-from llamad.systemd.bus import ROOT, Bus, BusError
+from llamad.systemd.bus import Bus, BusError, unit_path
 
 _UNIT = ("ActiveState", "SubState", "InvocationID", "Job")
 _SERVICE = ("MainPID", "NRestarts", "Result", "StatusText", "ExecMainCode", "ExecMainStatus", "ControlPID")
-_PREFIX = f"{ROOT}/unit/llamad_40"
+_PREFIX = unit_path("llamad@")
 _PHASES = {
     "activating": Phase.STARTING,
     "active": Phase.RUNNING,
     "reloading": Phase.RUNNING,
+    "refreshing": Phase.RUNNING,
     "deactivating": Phase.STOPPING,
     "failed": Phase.FAILED,
 }
 
 
 def _object_path(name: str) -> str:
-    return _PREFIX + re.sub(r"[^A-Za-z0-9]", lambda match: f"_{ord(match[0]):02x}", f"{name}.service")
+    return unit_path(unit_name(name))
 
 
 def _model_name(path: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llamad.generated import write
+from llamad.writing import write
 
 
 @dataclass

@@ -13,8 +13,9 @@ from dataclasses import replace
 
 import psutil
 
+from llamad.compiler import listener
 from llamad.compiler.compilation import Facts
-from llamad.config.model import ModelConfig, plain_name
+from llamad.config.model import ModelConfig
 from llamad.config.source import Entry, Source
 from llamad.control.types import Measurement, Tunable
 from llamad.daemon.generator import Generator
@@ -25,13 +26,13 @@ from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine import life, workload
-from llamad.engine.server import NoAnswer, Overdue, Server
-from llamad.generated import write
+from llamad.engine.server import NoAnswer, Overdue
 from llamad.hardware import host
 from llamad.hardware.machine import MACHINE
 from llamad.plan import knobs
 from llamad.plan.placement import Placement
 from llamad.problems import Invalid, errors
+from llamad.writing import write
 
 log = logging.getLogger(__name__)
 
@@ -70,12 +71,13 @@ class _Session:
         self.config: ModelConfig = model.config
         self.facts: Facts = compiled.facts
         self.cards = [card for key in launch.gpus for card in request.cards if card.id == key]
+        self.chose_cards, self.is_over = request.may_choose, False
         self.usual: Placement | None = None  # of the first trial, which has the model's own settings
 
     def described(self) -> Tunable:
         placement, cpus = self.launch.placement, len(os.sched_getaffinity(0))
         assert placement
-        told = (*knobs.KEYS, "model-draft", "spec-type", "embeddings", "reranking")
+        told = (*knobs.KEYS, "model-draft", "spec-type")
         return Tunable(
             file=self.launch.source,
             options={key: value for key, value in self.facts.options.items() if key in told},
@@ -101,7 +103,9 @@ class _Session:
         ]
         settings = {name: entry for name, entry in config.settings.items() if name not in _LEFT_OUT}
         settings["keep-context"] = Entry(source, ("keep-context",), False)
-        server = [entry for entry in config.server if plain_name(entry.key) not in ("a", "alias")] + own
+        if self.chose_cards:
+            settings["gpu"] = Entry(source, ("gpu",), self.launch.gpus)
+        server = [entry for entry in config.server if not listener.is_alias(entry)] + own
         return replace(config, name=self.trial.name, source=source, settings=settings, server=server, variants=[])
 
 
@@ -119,6 +123,9 @@ class Trials:
     async def session(self, model: Model) -> AsyncIterator[Tunable]:
         """The model stays stopped for that long. Raises Invalid."""
         await self._sync.refresh_mounted(model, self._runner)
+        if not model.alive and model.request:  # the context and the cards that a start would give it now
+            model.placement = (await self._ledger.room([model])).alone(model.name)
+            await self._sync.compile_again(model)
         trial = self._state.model(_trial_name(model.name))
         if self._session or model.is_trial:
             raise Invalid("another model is being measured", "wait until that has ended")
@@ -132,6 +139,7 @@ class Trials:
             await self._stop(model)
             yield session.described()
         finally:
+            session.is_over = True
             spawn(self._end(model, trial, was_pinned))
 
     async def recover(self) -> None:
@@ -161,7 +169,7 @@ class Trials:
         with contextlib.suppress(RunnerError):
             if model.is_trial and (run := model.current) and model.unit.pid:  # nobody needs its request to finish
                 run.stopped_on_purpose = True
-                spawn(in_thread(life.end, model.unit.pid, 0.3))
+                spawn(in_thread(life.end, model.unit.pid))
             await self._runner.command("stop", model.name)
             await self._runner.forget_failure(model.name)
 
@@ -190,9 +198,11 @@ class Trials:
             is_moved = placement.cards != usual.cards or placement.spill not in ("", usual.spill)
             if is_moved or (usual.fits and not placement.fits):
                 raise Invalid("does not fit")
+        if session.is_over:
+            raise Invalid("its trials are over")
         if not await self._runner.command("start", trial.name) or not (run := trial.current):
             raise Invalid(await trial.cause() or "it did not start")
-        server = Server(run.launch.endpoint, run.launch.api_key, seconds)
+        server = run.launch.server(seconds)
         given = session.facts.options
         route = "rerank" if "reranking" in given else "embeddings" if run.launch.serving.embeds else "chat/completions"
         try:

@@ -1,1 +1,1 @@
-"""Everything that knows llama.cpp."""
+"""llama.cpp: its options, its files, its use of memory and its routes."""

@@ -16,11 +16,12 @@ DEFAULT_PROMPT_CACHE = 8192 * MIB
 # Bytes for 32 numbers.
 CACHE_TYPES = {
     "f32": 128, "f16": 64, "bf16": 64, "q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18, "iq4_nl": 18,
+    "f8_e4m3": 32,
 }  # fmt: skip
 # With one of these, llamad's sums are only a guide.
 _NOT_FOLLOWED = (
     "rpc", "override-kv", "n-cpu-ffn", "moe-cache-mib", "kv-unified-per-slot", "hf-repo-draft", "mmproj", "mmproj-url",
-    "device-draft", "override-tensor-draft", "cpu-moe-draft", "n-cpu-moe-draft",
+    "device-draft", "override-tensor-draft", "cpu-moe-draft", "n-cpu-moe-draft", "shard",
 )  # fmt: skip
 Files = Mapping[str, list[tuple[Header, ...]]]  # by option: the shards of each GGUF that it names
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from llamad.config.kinds import truth
 from llamad.engine.build import Build
+from llamad.engine.demand import ALL_LAYERS
 from llamad.engine.wishes import Wishes
 from llamad.problems import Invalid, Problem, did_you_mean, shown
 
@@ -94,7 +95,7 @@ def _layers(wishes: Wishes, build: Build) -> None:
     for key in ("n-gpu-layers", "n-gpu-layers-draft"):
         wish = wishes.get(key)
         if wish and wish.value in ("all", "auto") and key in build and "'all'" not in build.options[key].description:
-            wishes[key] = wish.but(999)
+            wishes[key] = wish.but(ALL_LAYERS)
 
 
 def _slots(wishes: Wishes, build: Build) -> None:

@@ -42,8 +42,7 @@ class Header:
     kind: str  # a model, a projector or an adapter
     shards: int
     shard_index: int
-    # Heads that predict for a larger model; llama-server picks their kind of speculation itself.
-    is_draft_head: bool
+    draft_type: str  # the spec-type under which it drafts for a larger model
     values: dict[str, Value]  # the architecture's own keys, without its name in front
     vocabulary: int
     tensors: dict[str, int]  # bytes
@@ -204,7 +203,8 @@ def _parse(reader: _Reader, size: int) -> tuple[Header, int]:
         if values.get("general.type") == "adapter"
         else "a model"
     )
-    predicts = architecture in ("dflash", "eagle3") or any(".nextn.eh_proj" in name for name in sizes)
+    is_mtp = any(".nextn.eh_proj" in name for name in sizes)
+    drafts = f"draft-{architecture if architecture in ('dflash', 'eagle3') else 'mtp' if is_mtp else 'simple'}"
     own = {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{architecture}.")}
     tokens = values.get("tokenizer.ggml.tokens") or own.get("vocab_size")
     # A tensor of an unknown type reaches to the next one.
@@ -212,7 +212,7 @@ def _parse(reader: _Reader, size: int) -> tuple[Header, int]:
     gaps = {at: then - at for at, then in zip(starts, [*starts[1:], size - reader.position - padding], strict=False)}
     sizes = {name: max(gaps[offsets[name]], 0) if found == 1 else found for name, found in sizes.items()}
     vocabulary = tokens if isinstance(tokens, int) else 0
-    header = Header(architecture, kind, max(shards, 1), index, predicts, own, vocabulary, sizes)
+    header = Header(architecture, kind, max(shards, 1), index, drafts, own, vocabulary, sizes)
     return header, reader.position + padding + end
 
 

@@ -14,6 +14,7 @@ POLL_SECONDS = 1.5
 STALL_SECONDS = 300
 # On SIGTERM it may wait for ever for a client to close.
 _GRACE_SECONDS = 2.0
+_SHORT_GRACE_SECONDS = 0.3
 
 
 @contextlib.contextmanager
@@ -74,9 +75,10 @@ def drain_and_end(server: Server, pid: int, limit: float, on_wait: Callable[[], 
         _end(handle, _GRACE_SECONDS)
 
 
-def end(pid: int, grace: float) -> None:
+def end(pid: int) -> None:
+    """One that has nothing to finish."""
     with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
-        _end(handle, grace)
+        _end(handle, _SHORT_GRACE_SECONDS)
 
 
 def _end(handle: int, grace: float) -> None:

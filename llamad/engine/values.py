@@ -14,7 +14,7 @@ from llamad.problems import Invalid, did_you_mean, shown
 # Linux refuses one argument of more than 128 KiB.
 MAX_VALUE_BYTES = 100_000
 _SCALED = ("lora-scaled", "control-vector-scaled")
-_PATH_LISTS = ("lora", "control-vector", *_SCALED)
+_PATH_LISTS = ("lora", "control-vector", "shard", *_SCALED)
 _SEPARATORS = {"samplers": r"[;,\s]+", "tensor-split": r"[,/\s]+", "fit-target": r"[,/\s]+"}
 _SAMPLERS = (
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature", "infill",

@@ -58,8 +58,7 @@ class Exchange:
             if refusal.code != MOVED or not self._route["remote"]:
                 raise
         there = self._route["remote"]
-        request, target, body = remote.outgoing(self._request, target, self._route, there)
-        head = relay.request_head(request, target, len(body), there["key"].encode() if there["key"] else None)
+        head, body = remote.outgoing(self._request, target, self._route, there)
         self._reply.has_own_key = True
         try:
             return relay.forward(partial(remote.connect, there), head, body, self._reply)

@@ -19,7 +19,8 @@ _CHECK_SECONDS = 0.2
 _TOKEN_BYTES = 4096
 _NOT_FORWARDED = frozenset(
     b"authorization x-api-key connection keep-alive proxy-connection proxy-authorization te trailer upgrade expect "
-    b"transfer-encoding content-length origin "
+    b"transfer-encoding content-length "
+    b"host origin sec-fetch-site "  # the gateway has judged these, and the server would by rules of its own
     b"x-conversation-id".split()  # with it, a generation would outlive its client, and its lease
 )
 _STATUS = re.compile(rb"HTTP/1\.[01] ([1-5]\d\d)")
@@ -68,9 +69,9 @@ def _chunk(data: bytes) -> bytes:
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-def request_head(request: Request, target: bytes, length: int, key: bytes | None) -> bytes:
+def request_head(request: Request, target: bytes, length: int, key: bytes | None, host: bytes = b"localhost") -> bytes:
     """A connection for each request, so that the end of a stream needs no parsing, and closing it frees the slot."""
-    lines = [b"%s %s HTTP/1.1" % (request.method, target), b"Connection: close"]
+    lines = [b"%s %s HTTP/1.1" % (request.method, target), b"Host: " + host, b"Connection: close"]
     lines += [b"%s: %s" % field for field in request.fields if field[0].lower() not in _NOT_FORWARDED]
     if length or request.method not in (b"GET", b"HEAD"):
         lines.append(b"Content-Length: %d" % length)

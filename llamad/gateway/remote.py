@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
 from llamad.control.leases import Remote, Route
-from llamad.gateway import routing
+from llamad.gateway import relay, routing
 from llamad.gateway.refusal import Refusal
 from llamad.gateway.wire import Bytes, Request
 
@@ -23,18 +23,19 @@ _PASSED = frozenset(b"content-type accept user-agent anthropic-version anthropic
 _SALT = secrets.token_bytes(16)
 
 
-def outgoing(request: Request, target: bytes, route: Route, remote: Remote) -> tuple[Request, bytes, Bytes]:
-    """The request, its target and its body."""
+def outgoing(request: Request, target: bytes, route: Route, remote: Remote) -> tuple[bytes, Bytes]:
+    """Its head and its body."""
     mark = b"llamad-" + hashlib.sha256(_SALT + route["model"].encode()).hexdigest()[:16].encode()
     if any(name.lower() == b"via" and mark in value for name, value in request.fields):
         raise Refusal(508, f"the `url` of {route['model']} leads back to it; correct one of the files in that loop")
     url = urlsplit(remote["url"])
     fields = [field for field in request.fields if field[0].lower() in _PASSED]
-    fields += [(b"Host", url.netloc.encode()), (b"Via", b"1.1 " + mark)]
+    fields.append((b"Via", b"1.1 " + mark))
     base = url.path.encode() or b"/v1"
     target = base + target[3:] if target.startswith(b"/v1/") else base.removesuffix(b"/v1") + target
     target = re.sub(rb"(?<=[?&]model=)[^&]*", quote(remote["name"], safe="").encode(), target)
-    return replace(request, fields=fields), target, routing.renamed(request, route, remote["name"])
+    body, key = routing.renamed(request, route, remote["name"]), (remote["key"] or "").encode()
+    return relay.request_head(replace(request, fields=fields), target, len(body), key, url.netloc.encode()), body
 
 
 def connect(remote: Remote) -> socket.socket:

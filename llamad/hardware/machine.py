@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from llamad.hardware import nvidia
-from llamad.hardware.nvidia import Reading
+from llamad.hardware.reading import Reading
 from llamad.hardware.sysfs import Sysfs
 from llamad.plan.cards import NVIDIA, Card
 from llamad.problems import Invalid

@@ -5,25 +5,12 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from llamad.hardware import host
+from llamad.hardware.reading import Reading
 from llamad.plan.cards import NVIDIA, Card
 from llamad.problems import Invalid
-
-
-@dataclass(frozen=True)
-class Reading:
-    """Of a card of any maker. None is not known."""
-
-    used: int | None = None
-    load: int | None = None
-    watts: float | None = None
-    watts_cap: float | None = None
-    celsius: float | None = None
-    by_process: dict[int, int] = field(default_factory=dict)
-    asleep: bool = False
 
 
 @contextlib.contextmanager

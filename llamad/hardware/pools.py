@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from llamad.hardware import host
-from llamad.hardware.nvidia import Reading
+from llamad.hardware.reading import Reading
 from llamad.plan.cards import REMOTE, Card
 from llamad.plan.ledger import Holding, Pools, Tenant, pool
 from llamad.plan.placement import HOST

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from llamad.control.types import GpuStatus, Holder
-from llamad.hardware.nvidia import Reading
 from llamad.hardware.pools import Resident
+from llamad.hardware.reading import Reading
 from llamad.plan.cards import Card, numbered
 
 

@@ -3,33 +3,11 @@
 import json
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from llamad.config.source import read_text
+from llamad.plan.wanted import RECORDS, Wanted
 from llamad.problems import Invalid
-
-PROJECTOR = "mmproj"
-_RECORDS = "records"
-
-
-class Wanted(NamedTuple):
-    repository: str
-    part: str = ""  # a quant, or the path of a file
-    companions: tuple[str, ...] = (PROJECTOR,)  # a word in the name of each; those that the repository has
-
-    @classmethod
-    def of(cls, written: str, companions: tuple[str, ...] = (PROJECTOR,)) -> "Wanted":
-        repository, _, part = written.partition(":")
-        return cls(repository, part if part.endswith(".gguf") else part.upper(), companions)
-
-    def __str__(self) -> str:
-        return self.repository + f":{self.part}" * bool(self.part)
-
-    def record(self, cache: Path) -> Path:
-        return cache / _RECORDS / quote(str(self), safe="")
-
-    def folder(self, cache: Path) -> Path:
-        return cache / "models" / self.repository
 
 
 class Cached(NamedTuple):
@@ -57,5 +35,5 @@ def lookup(wanted: Wanted, cache: Path) -> Cached | None:
 
 
 def contents(cache: Path) -> dict[Wanted, Cached]:
-    recorded = (Wanted.of(unquote(record.name), ()) for record in sorted((cache / _RECORDS).glob("*")))
+    recorded = (Wanted.of(unquote(record.name), ()) for record in sorted((cache / RECORDS).glob("*")))
     return {wanted: found for wanted in recorded if (found := lookup(wanted, cache))}

@@ -8,6 +8,7 @@ from llamad.problems import Invalid
 
 # By spec-type, the word in the name of the file that drafts that way.
 DRAFT_HEADS = {"draft-mtp": "mtp-", "draft-dflash": "dflash-", "draft-eagle3": "eagle3-", "draft-dspark": "dspark-"}
+DRAFT_HEADS["draft-lilicorr"] = "dflash-"
 _NO_MODEL = re.compile("|".join(["mmproj", "imatrix", *DRAFT_HEADS.values()]))
 _QUANT = re.compile(r"(?i)[-./]((?:UD-)?(?:[IT]?Q|B?F|MXFP)(\d+)\w*)(?:-\d{5}-of-\d{5})?\.gguf")
 

@@ -12,7 +12,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from llamad.control.text import size
 from llamad.hub import cache, choose
-from llamad.hub.cache import Cached, Wanted
+from llamad.hub.cache import Cached
+from llamad.plan.wanted import Wanted
 from llamad.problems import Invalid
 
 _TRIES = 5  # in a row that bring nothing
@@ -59,9 +60,7 @@ class _Transfer:
     def run(self) -> None:
         cached = cache.contents(self._root).items()
         whole = {item for other, found in cached if other[0] == self._wanted[0] for item in found.files.items()}
-        # One with no record is from a download that ended before its last shard.
-        unknown = [path for path, facts in self._files.items() if (path, facts) not in whole]
-        due = [path for path in unknown if not _matches(self._folder / path, *self._files[path])]
+        due = [path for path, facts in self._files.items() if (path, facts) not in whole]
         needed = sum(self._files[path][0] - _length(self._part(path)) for path in due)
         self._folder.mkdir(parents=True, exist_ok=True)
         if due and needed > (free := shutil.disk_usage(self._folder).free) - _SPARE_BYTES:
@@ -73,6 +72,7 @@ class _Transfer:
             if not _matches(self._part(path), *self._files[path]):
                 self._part(path).unlink(missing_ok=True)
                 raise Invalid(f"{path} arrived damaged", "try again")
+        for path in due:  # only now, so that an update never leaves old and new shards together
             self._part(path).replace(self._folder / path)
 
     def _complete(self, path: str) -> None:

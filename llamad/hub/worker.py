@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llamad.hub import cache
-from llamad.hub.cache import Wanted
+from llamad.plan.wanted import Wanted
 from llamad.problems import Invalid
 
 _NEWS_SECONDS = 0.2
@@ -21,7 +21,10 @@ def main() -> None:
     os.umask(0o022)
     wanted, root = Wanted(*job["wanted"]), Path(job["cache"])
     try:
-        (_remove if job["remove"] else _pull)(wanted, root)
+        if job["task"] == "pull":
+            _pull(wanted, root)
+        else:
+            _remove(wanted, root, whole=job["task"] == "remove all")
         _say(finished=True)
     except Invalid as fault:
         _say(error=str(fault))
@@ -53,10 +56,10 @@ def _pull(wanted: Wanted, root: Path) -> None:
     draft.replace(record)
 
 
-def _remove(wanted: Wanted, root: Path) -> None:
-    """Without a quant, the whole repository. A file that another quant shares stays."""
+def _remove(wanted: Wanted, root: Path, *, whole: bool) -> None:
+    """A file that another quant shares stays."""
     siblings = {other: found for other, found in cache.contents(root).items() if other.repository == wanted.repository}
-    going = [other for other in siblings if wanted.part in ("", other.part)]
+    going = [other for other in siblings if whole or other.part == wanted.part]
     kept = {path for other, found in siblings.items() if other not in going for path in found.files}
     if not going and (kept or not wanted.folder(root).exists()):
         raise Invalid(f"{wanted} has not been downloaded", "see `llamad pull --list`")

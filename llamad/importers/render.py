@@ -8,15 +8,20 @@ import re
 import stat
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import tomli_w
 
 from llamad.config.folder import name_from
 from llamad.config.kinds import truth
+from llamad.config.saving import mode_for
+from llamad.config.settings import HOST_TABLES
 from llamad.importers import flags
 from llamad.importers.found import Found, Server
 
 GATEWAY_KEYS = "gateway.key"
-_GATEWAY = "127.0.0.1:9930"
+GATEWAY: str = HOST_TABLES["gateway"]["listen"].default
 _PATH = re.compile(r".*\.(gguf|jinja|json|txt|gbnf|pem|key|crt)|\.{1,2}/.*", re.IGNORECASE)
 _PATH_OPTION = re.compile(r"(?!hf-).*-(file|path|dir)|path|lora|mmproj|model-draft")
 # llamad sets these itself.
@@ -30,6 +35,12 @@ class Folder:
     keys: dict[str, list[str]] = field(default_factory=dict)  # by the name of their file
     at_boot: list[str] = field(default_factory=list)
     ports: dict[int, str] = field(default_factory=dict)
+
+    def files(self, into: Path) -> dict[Path, tuple[str, int]]:
+        """With their modes. Key files come first, so that the daemon never sees a model without its own."""
+        files = {into / name: ("".join(f"{key}\n" for key in keys), 0o600) for name, keys in self.keys.items()}
+        texts = {into / f"{name}.toml": tomli_w.dumps(table) for name, table in self.models.items()}
+        return files | {path: (text, mode_for(text)) for path, text in texts.items()}
 
 
 def render(found: Found, ports: Mapping[int, str]) -> Folder:
@@ -48,10 +59,10 @@ def render(found: Found, ports: Mapping[int, str]) -> Folder:
     if found.keys:
         gateway["api-key-file"] = _key_file(GATEWAY_KEYS, found.keys, found, folder)
         found.notes.append("the gateway now wants these keys for every model, also for those that it had before")
-    if found.listen and found.listen != _GATEWAY:
+    if found.listen and found.listen != GATEWAY:
         host, _, port = found.listen.rpartition(":")
-        is_same_port = port == _GATEWAY[-4:] and host == "0.0.0.0"
-        gateway["listen"] = [_GATEWAY] * (not is_same_port) + [f"[{host}]:{port}" if ":" in host else found.listen]
+        is_same_port = port == GATEWAY[-4:] and host == "0.0.0.0"
+        gateway["listen"] = [GATEWAY] * (not is_same_port) + [f"[{host}]:{port}" if ":" in host else found.listen]
         gateway |= _as_open_as_it_was("the gateway", host, bool(found.keys), found)
     folder.host = {key: table for key, table in (("limits", found.limits), ("gateway", gateway)) if table}
     return folder

@@ -26,8 +26,9 @@ def knobs(model: Tunable, changes: Mapping[str, str], depth: int, *, cache_types
     """Those that usually matter most come first."""
     now = {**model["options"], **changes}
     is_whole = bool(model["cards"]) and model["gpu_layers"] == model["layers"] and not _number(now, "n-cpu-moe", 0)
+    batches = [] if model["embeds"] else _batches(now, depth)  # they bound the length of an embedder's chunks
     threads = list(_threads(model, now))
-    found = [*_placing(model, now), *threads * (not is_whole), *_batches(now, depth), *_drafting(now)]
+    found = [*_placing(model, now), *threads * (not is_whole), *batches, *_drafting(now)]
     has_flash = truth(now.get("flash-attn")) is not False  # "auto" is on wherever it works
     found.append(_knob("flash-attn", (PREFILL, DECODE), ["off" if has_flash else "on"], None))
     found += threads * is_whole
@@ -60,8 +61,6 @@ def _threads(model: Tunable, now: Options) -> Iterator[Knob]:
 def _batches(now: Options, depth: int) -> Iterator[Knob]:
     """Sizes from the prompt's length up all do the same."""
     batch, micro = _number(now, "batch-size", 2048), _number(now, "ubatch-size", 512)
-    if truth(now.get("embeddings")) or truth(now.get("reranking")):
-        return  # they bound the length of a chunk
     sizes = [size for size in (128, 256, 512, 1024, 2048, 4096) if size <= depth]
     yield _knob("ubatch-size", (PREFILL,), (size for size in sizes if size <= batch), min(micro, batch, depth))
     yield _knob("batch-size", (PREFILL,), (size for size in sizes if size >= micro), min(batch, depth))

@@ -7,9 +7,10 @@ from typing import Any
 
 from llamad.control.leases import Remote
 from llamad.engine.endpoint import Endpoint
-from llamad.hub.cache import Wanted
+from llamad.engine.server import Server
 from llamad.plan.claims import Claim
 from llamad.plan.placement import Placement
+from llamad.plan.wanted import Wanted
 
 API_KEYS = "api-keys"
 TLS_KEY = "tls-key"
@@ -93,6 +94,9 @@ class Launch:
     def api_key(self) -> str | None:
         return self.process.credentials.get(API_KEYS, "").partition("\n")[0] or None
 
+    def server(self, timeout: float = 2) -> Server:
+        return Server(self.endpoint, self.api_key, timeout)
+
     @property
     def claim(self) -> Claim:
         return Claim(self.endpoint, self.names)
@@ -104,12 +108,17 @@ class Launch:
 
     def calls_for_restart(self, running: "Launch") -> bool:
         """An edit does. An upgrade of llamad or llama.cpp changes the process but not the settings, and waits."""
-        return self.process != running.process and self.digest != running.digest
+        differs = (self.process, self.allow_from) != (running.process, running.allow_from)
+        return differs and self.digest != running.digest
 
     def disturbs(self, running: "Launch") -> bool:
         """Whether its unit text could harm the old process: limits apply at once, and the drain hook runs under it."""
         new, old = self.process.sandbox, running.process.sandbox
-        return bool(self.remote) or (new.user, new.service) != (old.user, old.service)
+        return (
+            bool(self.remote)
+            or self.allow_from != running.allow_from
+            or (new.user, new.service) != (old.user, old.service)
+        )
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars)

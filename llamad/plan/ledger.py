@@ -46,9 +46,9 @@ class Tenant(NamedTuple):
     in_use: dict[str, int]  # where it is known what the process has now
 
 
-def holdings(placement: Placement | None, measured: Mapping[str, int]) -> dict[str, Holding]:
+def holdings(placement: Placement, measured: Mapping[str, int]) -> dict[str, Holding]:
     """What a launch really took wins over its estimate."""
-    planned = {pool: Holding(use.total, use.firm) for pool, use in (placement.uses if placement else {}).items()}
+    planned = {pool: Holding(use.total, use.firm) for pool, use in placement.uses.items()}
     return planned | {pool: Holding(used, used) for pool, used in measured.items()}
 
 

@@ -9,10 +9,8 @@ from llamad.control.types import Measurement
 from llamad.plan.knobs import Knob, Options
 
 LEAST_GAIN = 0.03
-# By the number of pairs: how many standard errors a gain must be, for chance to give that once in a hundred times.
-_STUDENT = {3: 6.97, 4: 4.54, 5: 3.75, 6: 3.37, 7: 3.14, 8: 3.0}
-# Before a duel, a value has had one measurement, which may have been unlucky.
-_WORTH_A_DUEL = 0.0
+# By the number of pairs, the standard errors that a gain must exceed: Student's t for one chance in 200.
+_STUDENT = dict(enumerate([9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11], start=3))
 
 
 class OutOfTime(Exception):
@@ -69,7 +67,7 @@ class Search:
         scores = [(score, row) for row in rivals if (score := self._score(row, knob)) is not None]
         for score, row in sorted(scores, key=lambda pair: -pair[0]):
             row.verdict = "not confirmed"
-            if score - usual > _WORTH_A_DUEL and self._beats(row, knob):
+            if score > usual and self._beats(row, knob):
                 self.best.verdict, row.verdict = "slower", "faster"
                 self.best, usual = row, score - 2 * LEAST_GAIN
             else:

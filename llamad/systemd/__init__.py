@@ -1,1 +1,1 @@
-"""Unit text, D-Bus and the journal."""
+"""Unit text, transient units and D-Bus."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -16,6 +17,10 @@ ROOT = "/org/freedesktop/systemd1"
 _PROPERTIES = "org.freedesktop.DBus.Properties"
 _CONNECT_SECONDS = 5
 _REPLY_SECONDS = 60
+
+
+def unit_path(unit: str) -> str:
+    return f"{ROOT}/unit/" + re.sub(r"[^A-Za-z0-9]", lambda match: f"_{ord(match[0]):02x}", unit)
 
 
 class BusError(Exception):

@@ -167,3 +167,9 @@ def test_a_slow_load_keeps_a_stream_alive_and_own_traffic_counts_as_use(forky):
     said = slow.communicate(timeout=60)[0]
     assert said.startswith(": slow is loading\n\n") and said.endswith("data: [DONE]\n\n")
     wait_for(lambda: forky.pid_of("own") == 0)
+
+
+def test_the_server_does_not_judge_again_whom_the_gateway_has_let_in(forky):
+    forky.configure("smol", f"port = 8080\n{SMALL}")
+    page = "-H 'Origin: http://localhost:3000' -H 'Sec-Fetch-Site: same-site' -H 'Host: host.docker.internal'"
+    assert "Paris" in forky.chat(9930, page)

@@ -71,12 +71,12 @@ NEW = build_of(
 )
 
 
-def fit(text, build, defaults="", is_head=False):
+def fit(text, build, defaults="", draft_type="draft-simple"):
     host = HostConfig.of(Source.parse(Path("/etc/llamad/llamad.toml"), defaults))
     problems = []
     wishes = read_wishes(config_of(f"[server]\n{text}", host.defaults), build, problems)
     drift.translate(wishes, build, problems)
-    turn_on_draft(wishes, build, is_head=is_head)
+    turn_on_draft(wishes, build, draft_type)
     return spell_all(wishes, build, lambda key, entry, path: path, problems), problems
 
 
@@ -185,7 +185,7 @@ def test_mistakes(text, build, said):
 
 
 def test_a_draft_head_keeps_its_own_type():
-    assert words('md = "/d"', NEW, is_head=True) == "--model-draft /d"
+    assert words('md = "/d"', NEW, draft_type="draft-mtp") == "--model-draft /d --spec-type draft-mtp"
 
 
 def test_the_model_overrides_defaults_under_any_name():

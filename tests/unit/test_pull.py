@@ -11,7 +11,7 @@ import pytest
 
 from demo import downloads
 from llamad.hub import choose, transfer
-from llamad.hub.cache import Wanted
+from llamad.plan.wanted import Wanted
 from llamad.problems import Invalid
 from tests.support import models
 from tests.support.hosts import CHECKOUT, SMALL

@@ -62,8 +62,8 @@ def test_only_the_files_own_key_and_name_leave_the_machine(lab, echo):
         "org/x:1"
     )
     assert seen("/v1/embeddings", '{"model":  "plain"}')["body"] == '{"model":  "plain"}'
-    assert lab.complete("plain")[0] == 401
-    status, text = lab.complete("refused")
+    assert lab.complete("plain")[0] == lab.complete("far")[0] == 401
+    status, text = lab.complete("refused", headers=private)
     assert status == 502 and "refuses our key" in text
     assert lab.status("far")["state"] == "remote" and "theirs" not in lab.llamad("status", "--json").stdout
     assert "nothing to start" in lab.llamad("start", "far").stderr

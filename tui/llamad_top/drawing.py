@@ -55,10 +55,10 @@ def bar(parts: Sequence[tuple[float, Cell]], total: float | None, width: int) ->
     return [*cells, (("·" if total else "?") * (width - filled), "dim")]
 
 
-def graph(values: Sequence[float | None], width: int, height: int, top: float | None = None) -> list[str]:
+def graph(values: Sequence[float | None], width: int, height: int) -> list[str]:
     """The newest is on the right. Zero is the lowest line, and what is not known is a gap."""
     shown = [*[None] * width, *values][-width:] if width > 0 else []
-    top = top or max(filter(None, shown), default=1)
+    top = max(filter(None, shown), default=1)
     levels = [0 if value is None else 1 + round(min(value / top, 1) * (8 * height - 1)) for value in shown]
     return ["".join(_LEVELS[max(min(level - 8 * row, 8), 0)] for level in levels) for row in reversed(range(height))]
 

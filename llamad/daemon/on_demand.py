@@ -15,7 +15,6 @@ from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.daemon.workers import Workers
 from llamad.engine import life
-from llamad.engine.server import Server
 from llamad.hardware import host
 from llamad.problems import summary
 
@@ -23,8 +22,6 @@ from llamad.problems import summary
 _CHECKED_SECONDS = 1
 # For this long after a failed load, requests get its cause, and no healthy model makes way for another try.
 FAILED_SECONDS = 60
-# It has nothing to finish, and now and then it hangs on SIGTERM.
-_GRACE_SECONDS = 0.3
 
 
 class OnDemand:
@@ -60,7 +57,7 @@ class OnDemand:
     async def _check(self, model: Model) -> None:
         await self._sync.refresh_mounted(model, self._runner)
         if model.launch and model.launch.serving.on_demand:
-            await self._downloads.provide(model)
+            await self._downloads.before_start(model)
             await self._workers.look(model)
         await model.cause()  # of a start that has just failed
         self._checked.add(model)
@@ -111,11 +108,11 @@ class OnDemand:
             if model.current is not run or not model.on_demand:  # it has been pinned meanwhile
                 return
             if run and pid and not run.launch.endpoint.port:
-                server = Server(run.launch.endpoint, run.launch.api_key, timeout=0.5)
+                server = run.launch.server(timeout=0.5)
                 if not await in_thread(server.busy):  # root may be using its socket
                     self._state.count(model, run.invocation, server.counters)
                     run.stopped_on_purpose = True
-                    spawn(in_thread(life.end, pid, _GRACE_SECONDS))
+                    spawn(in_thread(life.end, pid))
             await self._runner.stop_if_running(model.name)
         except RunnerError:
             await asyncio.sleep(0.5)
@@ -133,7 +130,7 @@ class OnDemand:
         return self._last_words[model][1]
 
     async def _save_when_idle(self, model: Model, run: Run) -> None:
-        server = Server(run.launch.endpoint, run.launch.api_key)
+        server = run.launch.server()
         while run.launch.endpoint.port and model.current is run and await in_thread(server.busy):
             await asyncio.sleep(life.POLL_SECONDS)
         await self._contexts.save(model, is_awaited=True)

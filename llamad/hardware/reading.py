@@ -1,0 +1,16 @@
+"""What a card of any maker says at one moment."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Reading:
+    """None is not known."""
+
+    used: int | None = None
+    load: int | None = None
+    watts: float | None = None
+    watts_cap: float | None = None
+    celsius: float | None = None
+    by_process: dict[int, int] = field(default_factory=dict)
+    asleep: bool = False

@@ -1,0 +1,28 @@
+"""A download, and its place in the cache."""
+
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+PROJECTOR = "mmproj"
+RECORDS = "records"
+
+
+class Wanted(NamedTuple):
+    repository: str
+    part: str = ""  # a quant, or the path of a file
+    companions: tuple[str, ...] = (PROJECTOR,)  # a word in the name of each; those that the repository has
+
+    @classmethod
+    def of(cls, written: str, companions: tuple[str, ...] = (PROJECTOR,)) -> "Wanted":
+        repository, _, part = written.partition(":")
+        return cls(repository, part if part.endswith(".gguf") else part.upper(), companions)
+
+    def __str__(self) -> str:
+        return self.repository + f":{self.part}" * bool(self.part)
+
+    def record(self, cache: Path) -> Path:
+        return cache / RECORDS / quote(str(self), safe="")
+
+    def folder(self, cache: Path) -> Path:
+        return cache / "models" / self.repository

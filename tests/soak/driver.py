@@ -1,0 +1,170 @@
+"""Streams, swaps, edits, viewers, clients that vanish and kills, all at once: driver.py MODEL MINUTES
+
+A new process would hide a leak, so the daemon and the gateway are killed only in the first half.
+"""
+
+import contextlib
+import http.client
+import json
+import os
+import random
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+MODEL, SECONDS = sys.argv[1], float(sys.argv[2]) * 60
+CONFIG, CHATS, GATEWAY = Path("/etc/llamad"), ["a", "b", "c"], "llamad-gateway"
+WORDS = ["the", "harbour", "pilot", "lost", "a", "map", "of", "an", "old", "orchard", "near", "school", "and", "sang"]
+# How much each may grow from the first third of the second half to its last.
+SLACK = {"MiB": 2, "descriptors": 8, "threads": 6}
+began, counts, kills, failures, samples = time.monotonic(), Counter(), [], [], []
+
+
+def sh(script):
+    return subprocess.run(script, shell=True, capture_output=True, text=True).stdout
+
+
+def main_pid(unit):
+    return int(sh(f"systemctl show --value -p MainPID {unit}"))
+
+
+def elapsed():
+    return time.monotonic() - began
+
+
+def configure(name, context=2048, more=""):
+    (CONFIG / f"{name}.toml").write_text(f'model = "{MODEL}"\n[server]\nctx-size = {context}\nthreads = 1\n{more}')
+
+
+def ask(model, route, body, is_whole):
+    start = elapsed()
+    try:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", 9930, timeout=300)) as connection:
+            connection.request("POST", route, json.dumps(body | {"model": model}))
+            reply = connection.getresponse()
+            text = reply.read().decode(errors="replace")
+        fault = None if reply.status == 200 and is_whole(text) else f"{reply.status} {text[-200:]}"
+    except (OSError, http.client.HTTPException) as error:
+        fault = repr(error)
+    counts["requests"] += 1
+    if fault:
+        failures.append((model, start, elapsed(), fault))
+
+
+def converse(chance):
+    """Long enough to be kept across a swap."""
+    messages, model = [], chance.choice(CHATS)
+    for _ in range(4):
+        messages.append({"role": "user", "content": " ".join(chance.choices(WORDS, k=80))})
+        body = {"messages": messages, "max_tokens": chance.randint(5, 60), "stream": True}
+        ask(model, "/v1/chat/completions", body, lambda text: text.rstrip().endswith("[DONE]"))
+        messages.append({"role": "assistant", "content": "Yes."})
+        time.sleep(chance.uniform(0, 2))
+
+
+def ask_briefly(chance):
+    ask("e", "/v1/embeddings", {"input": chance.choices(WORDS, k=3)}, lambda text: '"embedding"' in text)
+    ask(chance.choice(CHATS), "/v1/completions", {"prompt": "Once", "max_tokens": 4}, lambda text: '"timings"' in text)
+
+
+def vanish(chance):
+    body = json.dumps({"model": chance.choice(CHATS), "prompt": "Once", "max_tokens": 1500, "stream": True}).encode()
+    message = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", 9930)) as sock:
+        sock.sendall(message[: chance.choice([20, -5, None, None])])
+        time.sleep(chance.uniform(0, 1.5))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", chance.randrange(2), 0))
+    counts["clients that vanished"] += 1
+
+
+def edit(chance):
+    more = chance.choice(["", "", f"# {chance.random()}\n", "no-such-option = 1\n", "not TOML\n"])
+    configure(chance.choice(CHATS), chance.choice([2048, 2304, 2560]), more)
+    counts["edits"] += 1
+
+
+def view(chance):
+    watch = "timeout 3 varlinkctl call --more /run/llamad/llamad.sock io.llamad.Watch {}"
+    sh(chance.choice(["llamad status", "llamad metrics", "llamad-top --once", "timeout 2 llamad logs -f a", watch]))
+    counts["viewers"] += 1
+
+
+def kill(chance):
+    units = [f"llamad@{chance.choice([*CHATS, 'e'])}", *["llamad", GATEWAY] * (elapsed() < SECONDS / 2 - 30)]
+    if pid := main_pid(unit := chance.choice(units)):
+        kills.append((unit, elapsed()))
+        counts[f"kills of {unit.partition('@')[0] + '@' * ('@' in unit)}"] += 1
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, 9)
+
+
+def sample(_):
+    if elapsed() < SECONDS / 2:
+        return
+    found = {"disk MiB": int(sh("du -sck --exclude=contexts /var/lib/llamad /run/llamad").split()[-2]) / 1024}
+    for unit in ("llamad", GATEWAY):
+        folder = Path(f"/proc/{main_pid(unit)}")
+        found[f"{unit} MiB"] = int((folder / "status").read_text().split("VmRSS:")[1].split()[0]) / 1024
+        found[f"{unit} descriptors"] = len(os.listdir(folder / "fd"))
+        found[f"{unit} threads"] = len(os.listdir(folder / "task"))
+    kept = sh("du -sck /var/lib/llamad/*/contexts /run/llamad/contexts").split()[-2]
+    samples.append(found | {"kept contexts": int(kept) / 1024})
+
+
+def repeat(seed, action, pause):
+    chance = random.Random(seed)
+    try:
+        while elapsed() < SECONDS:
+            action(chance)
+            time.sleep(chance.uniform(0.5, 1.5) * pause)
+    except Exception as error:
+        failures.append(("the driver", -1, -1, repr(error)))
+
+
+def was_on_a_killed_process(model, start, end, _):
+    return any(unit in (GATEWAY, f"llamad@{model}") and start - 0.1 <= at <= end for unit, at in kills)
+
+
+CONTEXT_LIMIT = 256
+(CONFIG / "llamad.toml").write_text(
+    f'[limits]\nmax-loaded = 2\n[gateway]\nmax-wait = "5s"\n[contexts]\nmax-size = "{CONTEXT_LIMIT}M"\n'
+)
+for name in CHATS:
+    configure(name)
+configure("e", more='embeddings = true\npooling = "mean"\n')
+sh("systemctl reload llamad; tmux new-session -d -x 160 -y 50 llamad-top")
+parts = [(converse, 1), (converse, 1), (ask_briefly, 3), (vanish, 5), (edit, 20), (view, 4), (kill, 25), (sample, 5)]
+threads = [threading.Thread(target=repeat, args=(seed, *part)) for seed, part in enumerate(parts)]
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()
+
+faults = [failure for failure in failures if not was_on_a_killed_process(*failure)]
+counts["starts"] = int(sh("journalctl -q -u llamad | grep -c ': starting'"))
+print(", ".join(f"{count} {what}" for what, count in counts.items()))
+print(f"{len(failures) - len(faults)} requests failed on a killed process, and {len(faults)} otherwise")
+third = len(samples) // 3
+for what in samples[0]:
+    early, late = (median(each[what] for each in part) for part in (samples[:third], samples[-third:]))
+    print(f"{what}: {early:.1f}, then {late:.1f}")
+    if late > (CONTEXT_LIMIT if what == "kept contexts" else early + SLACK[what.split()[-1]]):
+        faults.append(f"{what} grew")
+if "all is well" not in (screen := sh("tmux capture-pane -p")) and "problem" not in screen:
+    faults.append(f"the dashboard shows {screen}")
+faults += sh("journalctl -q -u llamad -u llamad-gateway | grep -A12 -e Traceback -e 'internal error'").splitlines()
+print(*faults, sep="\n")
+if faults:
+    print(f"Times count from {began:.1f}. Kills: {kills}")
+    for _, start, end, _ in [fault for fault in faults if isinstance(fault, tuple)][:3]:
+        window = (
+            f"--{edge}=@{time.time() - elapsed() + at:.0f}" for edge, at in (("since", start - 3), ("until", end + 1))
+        )
+        print(sh(f"journalctl -q -o short-monotonic -u llamad -u llamad-gateway {' '.join(window)} | tail -n 30"))
+sys.exit(bool(faults))

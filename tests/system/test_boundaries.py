@@ -1,0 +1,47 @@
+"""What docs/security.md says that an ordinary user and a model cannot reach."""
+
+from tests.support.hosts import SMALL
+
+CALL = "python3 -c \"import socket; socket.socket(socket.AF_UNIX).connect('{}')\"".format
+OUT_OF_REACH = [
+    "cat /etc/llamad/other.key",
+    "cat /var/lib/llamad/other/secrets/api-keys",
+    "cat /var/lib/llamad/other/launch.json",
+    "cat /var/lib/llamad/far/launch.json",
+    "cat /run/llamad/runs/other.json",
+    "cat /run/credentials/llamad@other.service/api-keys",
+    "ls /var/lib/llamad/other/contexts",
+    "ls /run/llamad/contexts/other",
+    "cat /home/bob/diary",
+    "journalctl -q -u llamad@other | grep .",
+    "touch /etc/llamad/new.toml",
+    "touch /var/lib/llamad/one/llama.cpp/config.ini",
+    "touch /etc/systemd/system/llamad@one.service.d/new.conf",
+    "touch /var/cache/llamad-hub/new",
+    "touch /run/llamad/paused.json",
+    "systemctl --no-ask-password stop llamad@other",
+    CALL("/run/llamad/models/other/server.sock"),
+    CALL("/run/llamad/gateway/leases.sock"),
+    "curl -sf 127.0.0.1:9930/props?model=other",
+    "curl -sf -d {} '127.0.0.1:9930/slots/0?action=erase&model=one'",
+    *(f"llamad {words}" for words in ("stop other", "pause", "reload", "logs other", "bench other -y", "pull a/b")),
+]
+
+
+def test_changes_keys_logs_contexts_and_homes_are_out_of_reach(host):
+    host.sh("umask 077; echo secret-key >/etc/llamad/other.key")
+    host.sh("echo private >~/diary", user="bob")
+    host.configure("one", SMALL)
+    host.configure("other", f'api-key-file = "other.key"\n{SMALL}')
+    host.configure("far", 'url = "http://127.0.0.1:1"\napi-key-file = "other.key"\n', None)
+    host.sh("systemctl reload llamad; systemctl start llamad@one llamad@other; journalctl --sync")
+    reads = [command for command in OUT_OF_REACH if command.startswith(("cat", "ls", "journalctl", "python3"))]
+    host.sh("\n".join(command for command in reads if "/run/credentials" not in command))  # they are there
+    script = "\n".join(
+        f"if ({command}) >/dev/null 2>&1; then echo {index}; fi" for index, command in enumerate(OUT_OF_REACH)
+    )
+    for done in (host.run(script, "alice"), host.inside("one", script)):
+        assert not done.returncode and [OUT_OF_REACH[int(index)] for index in done.stdout.split()] == []
+    seen = "llamad status --json; llamad metrics; cat /proc/*/cmdline /proc/*/environ; systemctl show 'llamad*'"
+    seen += "; grep -r . /etc/systemd/system /run/llamad /var/lib/llamad"
+    assert "secret-key" not in host.run(f"({seen}) 2>&1 | tr -cd '[:print:]'; true", "alice").stdout
