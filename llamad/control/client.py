@@ -64,6 +64,11 @@ class Client:
     def call(self, method: str, **parameters: Any) -> Any:
         return next(self._replies({"method": f"{self._interface}.{method}", "parameters": parameters}))
 
+    def tell(self, method: str, **parameters: Any) -> None:
+        """A call that gets no reply. Raises OSError."""
+        call = {"method": f"{self._interface}.{method}", "parameters": parameters, "oneway": True}
+        self._socket.sendall(json.dumps(call).encode() + b"\0")
+
     def stream(self, method: str, **parameters: Any) -> Iterator[Any]:
         return self._replies({"method": f"{self._interface}.{method}", "parameters": parameters, "more": True})
 

@@ -157,12 +157,11 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     for server in servers:
         server.close()
     layout.socket.unlink(missing_ok=True)
-    # A task can miss its cancellation, as when D-Bus goes at the same moment, and asyncio.run would wait for ever.
-    # The watcher's thread takes up to a second to notice its own.
+    # Without waiting for the rest: a thread may be stuck on a mount, and a task can miss its cancellation.
     for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
         task.cancel()
-    if (await asyncio.wait(others, timeout=0.05))[1]:
-        os._exit(0)
+    await asyncio.wait(others, timeout=0.05)
+    os._exit(0)
 
 
 def _summary(state: State) -> str:

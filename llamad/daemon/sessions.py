@@ -75,7 +75,7 @@ class Sessions:
     ) -> dict[str, Any]:
         if not (own := self._sessions.get(session)):
             raise standard_error("InvalidParameter", parameter="session")
-        own.usage = usage
+        before, own.usage = own.usage, usage
         for name, reported in usage.items():
             if name in own.leases and reported["returned"] >= own.leases[name]["id"]:
                 del own.leases[name]
@@ -88,7 +88,9 @@ class Sessions:
                 model.tally.count("requests")
                 model.tally.count("request_errors", record["status"] >= 500)
                 model.tally.count("wait_seconds", record["wait_seconds"])
-        self.changed.set()
+        # A later use only postpones things, and the scheduler looks again when one of them is due.
+        if any({**before.get(name, {}), "last_used": now["last_used"]} != now for name, now in usage.items()):
+            self.changed.set()
         return {}
 
     def is_leased(self, name: str) -> bool:

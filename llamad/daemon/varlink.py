@@ -10,7 +10,7 @@ import os
 import socket
 import struct
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -95,8 +95,9 @@ class Service:
                 return
             while (call := await incoming) is not None:
                 incoming = asyncio.ensure_future(_read(reader))
-                answer = asyncio.ensure_future(self._answer(peer, call, writer))
+                answer: Awaitable[None] = self._answer(peer, call, writer)
                 if call.get("more"):  # a stream may be quiet, so watch for the client's going
+                    answer = asyncio.ensure_future(answer)
                     await asyncio.wait([answer, incoming], return_when=asyncio.FIRST_COMPLETED)
                     if not answer.done() and incoming.result() is None:
                         answer.cancel()

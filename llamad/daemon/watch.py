@@ -37,13 +37,14 @@ class Watcher:
     def __init__(self, folder: Path, on_change: Callable[[set[str]], object], stopping: asyncio.Event) -> None:
         self._folder, self._on_change, self._stopping = folder, on_change, stopping
         self._quiet: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
         # Also sent when a lease of scan.py is broken, and with no handler it ends the process.
-        asyncio.get_running_loop().add_signal_handler(signal.SIGIO, self._signalled)
+        self._loop.add_signal_handler(signal.SIGIO, self._signalled)
 
     def _signalled(self) -> None:
         if self._quiet:
             self._quiet.cancel()
-        self._quiet = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._on_change, set())
+        self._quiet = self._loop.call_later(_QUIET_SECONDS, self._on_change, set())
 
     @contextlib.contextmanager
     def _signals(self, folders: set[str]) -> Iterator[None]:
@@ -61,16 +62,16 @@ class Watcher:
                 targets = await in_thread(_targets, self._folder)
                 with self._signals({path for path, _ in targets}):
                     self._on_change(set())  # for what changed before the signals were in place
-                    await self._watch(targets)
+                    await in_thread(self._watch, targets)
             except Exception as error:  # watchfiles also gives up on a file name that is not UTF-8
                 log.warning("cannot watch %s (%r); looking every few seconds instead", self._folder, error)
                 await asyncio.sleep(5)
                 self._on_change(set())
 
-    async def _watch(self, targets: set[tuple[str, int]]) -> None:
-        """Returns when there are other folders to watch."""
+    def _watch(self, targets: set[tuple[str, int]]) -> None:
+        """Returns when there are other folders to watch. On a thread of our own, since awatch takes 2 MB more."""
         watched = {path for path, _ in targets}
-        changes = watchfiles.awatch(
+        changes = watchfiles.watch(
             *watched,
             self._folder.parent,
             watch_filter=lambda _, path: path == str(self._folder) or os.path.dirname(path) in watched,
@@ -80,9 +81,9 @@ class Watcher:
             rust_timeout=_PLAIN_LOOK_MS if watched == {str(self._folder)} else _LINKED_LOOK_MS,
             yield_on_timeout=True,
         )
-        async with contextlib.aclosing(changes):
-            async for batch in changes:
+        with contextlib.closing(changes):
+            for batch in changes:
                 if batch:
-                    self._on_change({path for _, path in batch})
-                if await in_thread(_targets, self._folder) != targets:
+                    self._loop.call_soon_threadsafe(self._on_change, {path for _, path in batch})
+                if _targets(self._folder) != targets:
                     return

@@ -34,9 +34,9 @@ def keep_linked(path: str, book: Book) -> None:
 
 def _report(path: str, book: Book, session: str, ended: threading.Event) -> None:
     while not ended.is_set():
-        with contextlib.suppress(Unreachable, CallError), Client(path, LEASES) as client:
+        with contextlib.suppress(Unreachable, OSError), Client(path, LEASES) as client:
             while not ended.is_set():
-                client.call("Report", session=session, **book.report())
+                client.tell("Report", session=session, **book.report())
                 if not ended.is_set():
                     book.changed.wait()
                     book.urgent.wait(_REPORT_SECONDS)
