@@ -35,7 +35,7 @@ deb: $(READY) build/wheels/.ready
 	@tools/need $(DEB_TOOLS)
 	rm -rf build/deb dist/llamad_*.deb
 	mkdir -p build/deb/llamad dist
-	cp -r debian docs etc llamad requirements tools tui units CHANGELOG.md README.md build/deb/llamad
+	cp -r debian docs etc llamad requirements tools tui units ARCHITECTURE.md CHANGELOG.md README.md build/deb/llamad
 	cd build/deb/llamad && PYTHON=$(CURDIR)/$(BIN)/python WHEELS=$(CURDIR)/build/wheels \
 		dpkg-buildpackage --build=binary --no-sign --no-check-builddeps
 	cp build/deb/llamad_*.deb dist

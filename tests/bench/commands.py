@@ -10,6 +10,7 @@ import struct
 import subprocess
 import termios
 import time
+import urllib.request
 from pathlib import Path
 
 from timing import CONFIG, MODEL, ROUNDS, healthy, median, row, run, timed, until
@@ -84,9 +85,36 @@ def idle_cost():
 
     time.sleep(2)
     before = nanoseconds()
-    time.sleep(20)
+    time.sleep(30)
     resident = Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]
-    return f"{int(resident) / 1024:.0f} MiB, {(nanoseconds() - before) / 20e7:.2f}% of a core"
+    return f"{int(resident) / 1024:.0f} MiB, {(nanoseconds() - before) / 30e7:.3f}% of a core"
+
+
+def get(route):
+    with urllib.request.urlopen(f"http://127.0.0.1:9930{route}") as reply:
+        reply.read()
+
+
+def adding():
+    times = [timed(run, "llamad", "add", f"new{number}", MODEL) for number in range(5)]
+    for number in range(5):
+        (CONFIG / f"new{number}.toml").unlink()
+    time.sleep(4)  # until they are removed
+    return statistics.median(times)
+
+
+def importing(count):
+    lines = (f"  m{number}:\n    cmd: llama-server -m /m{number}.gguf -c 8192 -ngl 99\n" for number in range(count))
+    Path("/tmp/swap.yaml").write_text("models:\n" + "".join(lines))
+    return median(run, "llamad", "import", "/tmp/swap.yaml", rounds=5)
+
+
+def daemon_start():
+    times = []
+    for _ in range(7):
+        run("systemctl", "stop", "llamad")
+        times.append(timed(run, "systemctl", "start", "llamad"))
+    return statistics.median(times)
 
 
 def with_models(count):
@@ -101,14 +129,24 @@ def with_models(count):
         "`llamad-top --once`": f"{median(run, 'llamad-top', '--once', rounds=5):.0f} ms",
         "`llamad-top`, first frame": f"{first_frame():.0f} ms",
         "`llamad-top`, a key": f"{key_to_frame():.0f} ms",
-        "`llamad-top` + the daemon, share of a core, 10 running": watching_cost(),
+        "`llamad-top` + the daemon, share of a core, up to 10 running": watching_cost(min(count, 10)),
         "`llamad metrics`": f"{median(run, 'llamad', 'metrics', rounds=5):.0f} ms",
         "`llamad gpus`": f"{median(run, 'llamad', 'gpus', rounds=5):.0f} ms",
         "`llamad fit NAME`": f"{median(run, 'llamad', 'fit', 'm1', rounds=5):.0f} ms",
         "`llamad fit FILE`": f"{median(run, 'llamad', 'fit', MODEL, rounds=5):.0f} ms",
         "`llamad check NAME`": f"{median(run, 'llamad', 'check', 'm1', rounds=5):.0f} ms",
         "`llamad check`": f"{median(run, 'llamad', 'check', rounds=5):.0f} ms",
-        "`systemctl restart llamad`": f"{median(run, 'systemctl', 'restart', 'llamad', rounds=5):.0f} ms",
+        "`llamad show NAME`": f"{median(run, 'llamad', 'show', 'm1', rounds=5):.0f} ms",
+        "`llamad add`": f"{adding():.0f} ms",
+        "`llamad import`, that many models": f"{importing(count):.0f} ms",
+        "`llamad doctor`": f"{median(run, 'llamad', 'doctor', rounds=5):.0f} ms",
+        "`llamad pull --list`": f"{median(run, 'llamad', 'pull', '--list', rounds=5):.0f} ms",
+        "`llamad logs NAME`": f"{median(run, 'llamad', 'logs', 'm0', rounds=5):.0f} ms",
+        "`llamad reload`": f"{median(run, 'llamad', 'reload', rounds=5):.0f} ms",
+        "`llamad restart NAME`": f"{median(run, 'llamad', 'restart', 'm0', rounds=5):.0f} ms",
+        "`/v1/models`": f"{median(get, '/v1/models'):.1f} ms",
+        "`/metrics`": f"{median(get, '/metrics'):.1f} ms",
+        "The daemon, until it is ready": f"{daemon_start():.0f} ms",
         "The daemon, idle": idle_cost(),
     }
 
@@ -159,14 +197,14 @@ def key_to_frame():
     return statistics.median(pressed)
 
 
-def watching_cost():
-    """Ten models run, and one of them streams all the time."""
+def watching_cost(running):
+    """One of the models streams all the time."""
 
     def cpu_seconds(pid):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
-    units = [f"llamad@m{number}" for number in range(1, 10)]
+    units = [f"llamad@m{number}" for number in range(1, running)]
     run("systemctl", "start", *units)
     request = """curl -s 127.0.0.1:9000/completion -d '{"prompt": "Once", "n_predict": 400, "ignore_eos": true}'"""
     load = subprocess.Popen(f"while :; do {request}; done", shell=True, stdout=subprocess.DEVNULL)
@@ -185,7 +223,7 @@ def watching_cost():
 
 
 start_against_bare()
-few, many = with_models(20), with_models(200)
-print("\n| One model running | 20 files | 200 files |\n|---|---|---|")
-for name in few:
-    row(name, few[name], many[name])
+columns = [with_models(count) for count in (3, 20, 200)]
+print("\n| One model running | 3 files | 20 files | 200 files |\n|---|---|---|---|")
+for name in columns[0]:
+    row(name, *(column[name] for column in columns))

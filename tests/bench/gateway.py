@@ -75,7 +75,6 @@ managers = llamad, router, ollama = Llamad(), Router(), Ollama()
 everyone = [bare, *managers]
 for each in everyone:
     each.chat("a", HELLO, 1).read()
-print(f"\n| | {' | '.join(peer.name for peer in [*managers, bare])} |\n|---|---|---|---|---|")
 row("Added latency, 1 KB body", *added_latency(1000), "")
 row("Added latency, 400 KB body", *added_latency(400_000), "")
 for what, costs in zip(("in mid-stream", "over a whole request"), cpu_per_token(), strict=True):

@@ -51,7 +51,7 @@ class Peer:
 class Bare(Peer):
     """The floor: it ends one server and starts the next by itself."""
 
-    name, port, model, process = "Bare llama-server", 8999, None, None
+    port, model, process = 8999, None, None
 
     def __init__(self, *options):
         self.options = ["-m", MODEL, "-c", str(CONTEXT), "-t", "1", "--port", str(self.port), *options]
@@ -79,8 +79,6 @@ class Bare(Peer):
 class Floor(Bare):
     """Also saves its slot before each swap, and restores it after."""
 
-    name = "Bare, saving by hand"
-
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
         super().__init__("--slot-save-path", self.folder)
@@ -98,7 +96,7 @@ class Floor(Bare):
 
 
 class Llamad(Peer):
-    name, port = "llamad", 9930
+    port = 9930
 
     def __init__(self):
         self.configure()
@@ -123,7 +121,7 @@ class Llamad(Peer):
 
 
 class Router(Peer):
-    name, port = "Router b11669", 8998
+    port = 8998
 
     def __init__(self):
         sections = "".join(f"[{name}]\nmodel = {MODEL}\nctx-size = {CONTEXT}\nthreads = 1\n" for name in "ab")
@@ -147,7 +145,7 @@ class Router(Peer):
 
 
 class Ollama(Router):
-    name, port = "Ollama 0.24", 11434
+    port = 11434
 
     def __init__(self):
         self.env = os.environ | {"OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_NO_CLOUD": "1", "OLLAMA_KEEP_ALIVE": "1h"}

@@ -68,7 +68,6 @@ def one_offs():
 
 
 everyone = llamad, *_ = Llamad(), Router(), Ollama(), Floor()
-print(f"\n| | {' | '.join(peer.name for peer in everyone)} |\n|---|---|---|---|---|")
 length, times, totals = coming_back()
 row(f"Back to {length:,} tokens, to the first token", *(f"{seconds:.2f} s" for seconds in times))
 row("Ten turns, with another model asked in between", *(f"{seconds:.1f} s" for seconds in totals))
