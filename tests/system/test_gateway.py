@@ -171,5 +171,6 @@ def test_a_slow_load_keeps_a_stream_alive_and_own_traffic_counts_as_use(forky):
 
 def test_the_server_does_not_judge_again_whom_the_gateway_has_let_in(forky):
     forky.configure("smol", f"port = 8080\n{SMALL}")
+    forky.sh("systemctl reload llamad")
     page = "-H 'Origin: http://localhost:3000' -H 'Sec-Fetch-Site: same-site' -H 'Host: host.docker.internal'"
     assert "Paris" in forky.chat(9930, page)
