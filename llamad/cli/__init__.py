@@ -10,6 +10,7 @@ from llamad.control.text import printable
 
 
 def main() -> int:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     parser = build_parser()
     arguments, unknown = parser.parse_known_args()
     if unknown:

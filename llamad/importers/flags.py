@@ -35,8 +35,8 @@ def long_name(written: str) -> str:
 def typed(name: str, text: str) -> Any:
     if name in _TEXT:
         return text
-    if text in ("true", "false"):
-        return text == "true"
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     if re.fullmatch(r"-?(0|[1-9]\d{0,17})", text):
         return int(text)
     return float(text) if re.fullmatch(r"-?\d{1,9}\.\d{1,9}", text) else text

@@ -25,6 +25,11 @@ class _Loader(yaml.SafeLoader):
 
 def read_setup(text: str, path: Path | None, home: str) -> Found:
     found, text = Found(path.absolute().parent if path else Path.cwd(), home), text.replace("\r\n", "\n")
+    # As it comes when it is copied from a web page. Lines keep their numbers.
+    text = re.sub(r"(?m)^```\w*$", "", text)
+    if "\u00a0" in text:
+        text = text.replace("\u00a0", " ")
+        found.notes.append("its non-breaking spaces were read as plain ones")
     try:
         servers = _servers(text, path, found)
         for server in servers:

@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,17 +16,29 @@ def is_router(server: Server) -> bool:
     return not {"models-dir", "models-preset"}.isdisjoint(server.options)
 
 
+def _key(written: str) -> str:
+    """Only one-letter options differ by case."""
+    return flags.long_name(written if len(written) < 3 or written.startswith("LLAMA_") else written.lower())
+
+
+def _unquoted(value: str) -> str:
+    return match[2] if (match := re.fullmatch(r"""(["'])([^"']*)\1""", value)) else value
+
+
 def _sections(text: str) -> dict[str, Options]:
     parser = configparser.ConfigParser(
         delimiters="=", inline_comment_prefixes=(";", "#"), strict=False, interpolation=None, default_section="\0"
     )
-    parser.optionxform = flags.long_name  # type: ignore[assignment, method-assign]
+    parser.optionxform = _key  # type: ignore[assignment, method-assign]
     try:
         parser.read_string("[*]\n" + "\n".join(line.strip() for line in text.splitlines()))
     except configparser.Error as error:
         lines = [f"line {number - 1}" for number, _ in getattr(error, "errors", [])]
         raise Invalid(f"this preset cannot be read ({', '.join(lines[:3])})", "each line is `key = value`") from None
-    return {name: {key: flags.typed(key, value) for key, value in parser[name].items()} for name in parser.sections()}
+    return {
+        name: {key: flags.typed(key, _unquoted(value)) for key, value in parser[name].items()}
+        for name in parser.sections()
+    }
 
 
 def _in_folder(folder: Path) -> dict[str, Options]:

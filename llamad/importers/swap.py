@@ -74,7 +74,9 @@ def _model(name: str, model: dict[str, Any], config: dict[str, Any], found: Foun
         server.top |= {"aliases": [*map(filled, _list(model, "aliases", name))]} if model.get("aliases") else {}
         server.top |= {"listed": False} if model.get("unlisted") else {}
         filters = {key.replace("_", "").lower(): value for key, value in (model.get("filters") or {}).items()}
-        if dropped := [part.strip() for part in filled(filters.pop("stripparams", "")).split(",") if part.strip()]:
+        if dropped := [
+            part.strip() for part in filled(filters.pop("stripparams", None) or "").split(",") if part.strip()
+        ]:
             server.top["drop-params"] = dropped
         forced, by_name = filters.pop("setparams", None) or {}, filters.pop("setparamsbyid", None) or {}
         named = {filled(alias): fields for alias, fields in by_name.items()}

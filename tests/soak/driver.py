@@ -38,7 +38,7 @@ def elapsed():
     return time.monotonic() - began
 
 
-def configure(name, context=2048, more=""):
+def configure(name, context=6144, more=""):
     (CONFIG / f"{name}.toml").write_text(f'model = "{MODEL}"\n[server]\nctx-size = {context}\nthreads = 1\n{more}')
 
 
@@ -61,7 +61,7 @@ def converse(chance):
     """Long enough to be kept across a swap."""
     messages, model = [], chance.choice(CHATS)
     for _ in range(4):
-        messages.append({"role": "user", "content": " ".join(chance.choices(WORDS, k=80))})
+        messages.append({"role": "user", "content": " ".join(chance.choices(WORDS, k=300))})
         body = {"messages": messages, "max_tokens": chance.randint(5, 60), "stream": True}
         ask(model, "/v1/chat/completions", body, lambda text: text.rstrip().endswith("[DONE]"))
         messages.append({"role": "assistant", "content": "Yes."})
@@ -85,7 +85,7 @@ def vanish(chance):
 
 def edit(chance):
     more = chance.choice(["", "", f"# {chance.random()}\n", "no-such-option = 1\n", "not TOML\n"])
-    configure(chance.choice(CHATS), chance.choice([2048, 2304, 2560]), more)
+    configure(chance.choice(CHATS), chance.choice([6144, 6400, 6656]), more)
     counts["edits"] += 1
 
 
@@ -105,7 +105,7 @@ def kill(chance):
 
 
 def sample(_):
-    if elapsed() < SECONDS / 2:
+    if elapsed() < SECONDS / 2 or not main_pid(GATEWAY):
         return
     found = {"disk MiB": int(sh("du -sck --exclude=contexts /var/lib/llamad /run/llamad").split()[-2]) / 1024}
     for unit in ("llamad", GATEWAY):
@@ -148,6 +148,9 @@ for thread in threads:
 
 faults = [failure for failure in failures if not was_on_a_killed_process(*failure)]
 counts["starts"] = int(sh("journalctl -q -u llamad | grep -c ': starting'"))
+counts["contexts reused"] = sum(
+    model["counters"]["contexts_reused"] for model in json.loads(sh("llamad status --json"))["models"]
+)
 print(", ".join(f"{count} {what}" for what, count in counts.items()))
 print(f"{len(failures) - len(faults)} requests failed on a killed process, and {len(faults)} otherwise")
 third = len(samples) // 3

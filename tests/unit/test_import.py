@@ -233,7 +233,7 @@ def test_an_open_router_does_not_open_a_gateway_that_has_keys(pit):
 
 
 def test_a_pasted_command_is_printed_and_nothing_is_written(pit):
-    pasted = "\ufeff$ llama-server -m /m.gguf \\\r\n  -c 7\r\n".encode()
+    pasted = "\ufeff```sh\r\n$ llama-server -m\u00a0/m.gguf \\\r\n  -c 7\r\n```\r\n".encode()
     done = subprocess.run([*pit.command, "import", "-"], input=pasted, env=pit.env, cwd=pit.folder, capture_output=True)
     assert tomllib.loads(done.stdout.decode()) == {"model": "/m.gguf", "port": 8080, "server": {"ctx-size": 7}}
     assert not list(pit.folder.iterdir())
