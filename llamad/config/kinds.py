@@ -166,7 +166,7 @@ ADDRESSES = Kind(
 )
 ORIGINS = Kind('an origin such as "https://chat.example.org", or a list of them', _one_or_more(_STRING), _origins)
 REPOSITORY = Kind('"org/repo" or "org/repo:QUANT"', _STRING, _repository)
-WORKERS = Kind('a host and a port such as "192.168.1.20:50052", or a list of them', _one_or_more(_STRING), _workers)
+WORKERS = Kind('a host and a port such as "192.168.1.20:50052", or a list of up to 15', _one_or_more(_STRING), _workers)
 NETWORKS = Kind('an IPv4 address, a network such as "192.168.1.0/24", or a list', _one_or_more(_STRING), _networks)
 URL = Kind('a base URL such as "http://192.168.1.20:9930/v1", with no password', _STRING, _url)
 DURATION = Kind('a time such as "90s" or "15m"', {"type": ["string", "number"]}, _duration)
