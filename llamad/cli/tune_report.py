@@ -94,7 +94,7 @@ def describe(found: Report) -> str:
 def _conclusion(found: Report, changes: Options) -> list[str]:
     unfinished = ["The time was up before every setting had been tried; raise --budget."] * (not found["complete"])
     if not changes:
-        return ["Nothing was faster by more than the noise.", *unfinished]
+        return ["Nothing was faster by more than the noise."] * (len(found["results"]) > 1) + unfinished
     own, best = found["results"][0], next(result for result in found["results"] if result["options"] == changes)
     pairs = {
         "prefill": (own["prefill_tokens_per_second"], best["prefill_tokens_per_second"]),

@@ -39,7 +39,7 @@ class Downloads:
             error = await self.fetch(launch.download, launch.env)
             await self._sync.compile_again(model)
             if model.undownloaded and model.undownloaded.digest == launch.digest:  # else it was edited meanwhile
-                model.download_fault = (launch.digest, error or f"{launch.download} is gone again; pull it once more")
+                model.download_fault = (launch.digest, f"cannot download {launch.download}: {error or 'try again'}")
                 return self._state.notify()
         return None
 
@@ -71,7 +71,7 @@ class Downloads:
             del self._jobs[wanted], self._state.downloads[wanted]
             self._state.notify()
         if error:
-            log.error("%s", error := f"cannot download {wanted}: {error}")
+            log.error("cannot download %s: %s", wanted, error)
         else:
             log.info("downloaded %s", wanted)
             for model in self._state.models.values():

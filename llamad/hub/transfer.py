@@ -1,13 +1,14 @@
 """Brings a repository's files into the cache. huggingface_hub's own download throws a partial file away."""
 
 import hashlib
+import re
 import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import HfApi, errors, get_session, hf_hub_url
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from llamad.control.text import size
@@ -25,14 +26,14 @@ Progress = Callable[[int, int], None]
 
 def pull(wanted: Wanted, root: Path, progress: Progress) -> Cached:
     try:
-        info = HfApi().model_info(wanted.repository, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-        listed = {file.rfilename: file for file in info.siblings or [] if cache.is_inside(file.rfilename)}
-        paths, earlier = list(listed), cache.lookup(wanted._replace(companions=()), root)
+        info = HfApi().model_info(wanted.repository, timeout=_TIMEOUT_SECONDS)
+        paths = [file.rfilename for file in info.siblings or [] if cache.is_inside(file.rfilename)]
+        earlier = cache.lookup(wanted._replace(companions=()), root)
         shards = choose.model_files(paths, wanted.part)
         words = [*wanted.companions, *(earlier.companions if earlier else [])]
         companions = {word: choose.companion(paths, shards[0], word) for word in words}
         shards += [shard for path in companions.values() if path for shard in choose.shards_of(paths, path)]
-        files = {path: (listed[path].size or 0, lfs.sha256 if (lfs := listed[path].lfs) else "") for path in shards}
+        files = {path: _size_and_digest(wanted.repository, path, info.sha) for path in shards}
         _Transfer(wanted, root, info.sha, files, progress).run()
     except (errors.GatedRepoError, errors.RepositoryNotFoundError):
         fix = "check its name; for a gated one, accept its terms and set HF_TOKEN"
@@ -43,6 +44,14 @@ def pull(wanted: Wanted, root: Path, progress: Progress) -> Cached:
         reason = str(error).partition("\n")[0][:200]
         raise Invalid(f"the hub did not send it ({reason})", "check the network and try again; it resumes") from None
     return Cached(shards[0], companions, files)
+
+
+def _size_and_digest(repository: str, path: str, commit: str | None) -> tuple[int, str]:
+    """Not from the listing, where a mirror may leave them out. The tag of a large file is its SHA-256."""
+    found = get_hf_file_metadata(hf_hub_url(repository, path, revision=commit), timeout=_TIMEOUT_SECONDS)
+    if not found.size:
+        raise Invalid(f"the hub does not give the size of {path}", "check HF_ENDPOINT")
+    return found.size, found.etag if found.etag and re.fullmatch("[0-9a-f]{64}", found.etag) else ""
 
 
 class _Transfer:

@@ -16,23 +16,22 @@ from urllib.parse import unquote
 FOLDER, TOKEN = Path(sys.argv[1]), "hf_right"
 
 
-def described(path):
-    with path.open("rb") as file:
-        lfs = {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "size": path.stat().st_size, "pointerSize": 1}
-    return {"rfilename": str(path.relative_to(FOLDER)), "size": lfs["size"], "lfs": lfs}
-
-
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if not (asked := re.match(r"(/api/models)?/org/(repo|gated)\b(?:/resolve/\w+/([^?]+))?", self.path)):
             self.reply(401, {"X-Error-Code": "RepoNotFound"})
         elif asked[1]:
-            files = [described(path) for path in sorted(FOLDER.rglob("*.gguf"))]
+            files = [{"rfilename": str(path.relative_to(FOLDER))} for path in sorted(FOLDER.rglob("*.gguf"))]
             self.reply(200, {}, json.dumps({"id": f"org/{asked[2]}", "sha": "a" * 40, "siblings": files}).encode())
         elif asked[2] == "gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.reply(401, {"X-Error-Code": "GatedRepo"})
+        elif self.command == "HEAD":
+            body = (FOLDER / unquote(asked[3])).read_bytes()
+            self.reply(200, {"ETag": f'"{hashlib.sha256(body).hexdigest()}"'}, body, 0)
         else:
             self.send_file(FOLDER / unquote(asked[3]))
+
+    do_HEAD = do_GET
 
     def reply(self, status, headers, body=b"", sent=None):
         self.send_response(status)
