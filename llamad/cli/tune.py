@@ -27,6 +27,7 @@ _USUAL_DEPTH = 2048
 _TEMPLATE_TOKENS = 128  # for what the chat template and the question add
 _BENCH_RUNS = 5
 _PATIENCE = 4  # times the model's own settings
+_LEAST_PATIENCE_SECONDS = 600  # for those, since without one run there is no result at all
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -106,7 +107,7 @@ class _Trials:
             raise OutOfTime
         self._count += 1
         _show_progress(f"trial {self._count}, {left:.0f} s left: {tune_report.named(changes)}")
-        patience = min(_PATIENCE * self._usual + 10, left) if changes else self._budget
+        patience = min(_PATIENCE * self._usual + 10, left) if changes else max(self._budget, _LEAST_PATIENCE_SECONDS)
         found: Measurement = self._client.call("Measure", options=changes, depth=self.depth, seconds=int(patience) + 1)
         self._latest = time.monotonic() - began
         if not changes:

@@ -156,7 +156,8 @@ class Trials:
             await self._generator.apply()
             cache = self._state.layout.cache / trial.name
             await in_thread(shutil.rmtree, cache.resolve(), True)
-            cache.unlink(missing_ok=True)  # under systemd, a link
+            with contextlib.suppress(OSError):
+                cache.unlink()  # under systemd, a link
             model.is_tuned = trial.is_trial = False
             self._session = None
         self._state.notify()

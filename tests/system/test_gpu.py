@@ -184,3 +184,14 @@ def test_requests_swap_by_memory_and_a_pinned_model_is_named(cards):
     cards.sh("systemctl start llamad@a")
     assert running() == {"a": "pinned", "elsewhere": "on demand", "embed": "on demand"}
     assert "held by a, which is pinned; `llamad stop a` frees it" in ask("b").stdout
+
+
+def test_a_bench_runs_on_the_card_that_the_model_has(cards):
+    configure(cards, "qwen", SMALL, MODEL)
+    cards.sh("systemctl enable --now llamad@qwen")
+    own = cards.status("qwen")["gpus"]
+    bench = cards.spawn("llamad bench qwen --yes --depth 16 --budget 1s --json 2>/dev/null")
+    assert wait_for(lambda: (cards.status("qwen.trial") or {}).get("gpus")) == own and len(own) == 1
+    (result,) = json.loads(bench.communicate(timeout=60)[0])["results"]
+    assert result["watts"] > 0 and result["tokens_per_second"]
+    wait_for(lambda: cards.status("qwen")["state"] == "idle")

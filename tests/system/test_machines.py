@@ -91,3 +91,14 @@ def test_trials_run_in_the_sandbox_and_a_killed_daemon_puts_the_model_back(host)
     wait_for(lambda: host.context_size(8080) == 512)
     assert [model["name"] for model in host.status()["models"]] == ["smol"]
     assert not host.sh("find /etc/systemd/system /var/lib/llamad /var/cache -name '*trial*'")
+
+
+def test_two_models_take_turns_on_a_pinned_worker(forky):
+    forky.configure("lend", 'role = "rpc-worker"\nport = 50052\ngpu = "llvmpipe"\n', None)
+    for name in "ab":
+        forky.configure(name, f'rpc = "127.0.0.1:50052"\n{SMALL}')
+    forky.sh("systemctl start llamad@lend; systemctl reload llamad")
+    assert "--device Vulkan0" in forky.show("llamad@lend", "ExecStart")
+    for name, other in ("ab", "ba"):
+        assert forky.http(9930, f"/props?model={name}")["model_alias"] == name
+        assert forky.status(name)["gpus"] == ["127.0.0.1:50052#0"] and not forky.status(other)["pid"]

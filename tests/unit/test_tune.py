@@ -121,3 +121,11 @@ def test_bench_asks_first_and_ctrl_c_puts_the_model_back(lab):
     assert result["runs"] == 5 and result["memory_bytes"] > 100 << 20
     assert 0 < result[DECODE]["lowest"] <= result[DECODE]["median"] <= result[DECODE]["highest"]
     assert "room for a prompt of 256" in lab.llamad("bench", "m", "--depth", "500").stderr
+
+
+def test_an_embedder_is_timed_by_its_own_route(lab):
+    lab.model("e", server='embeddings = true\npooling = "mean"\n')
+    lab.serve()
+    done = lab.llamad("bench", "e", "--json", "--depth", "32", "--budget", "1s")
+    (result,) = json.loads(done.stdout)["results"]
+    assert result[PREFILL]["median"] > 0 and result[DECODE] is None
