@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_DURATION_PART = r"(\d+(?:\.\d+)?) ?(ms|s|min|m|h|d) ?"
-_SIZE = r"(\d+(?:\.\d+)?) ?([KMGT])(i?B)?"
+_DURATION_PART = r"(\d{1,12}(?:\.\d+)?) ?(ms|s|min|m|h|d) ?"
+_SIZE = r"(\d{1,12}(?:\.\d+)?) ?([KMGT])(i?B)?"
 # No argument or variable can hold NUL, and systemd refuses Unicode's noncharacters.
 _LAST_OF_PLANES = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
 UNPASSABLE = re.compile(f"[\0\ufdd0-\ufdef{_LAST_OF_PLANES}]")
@@ -75,7 +75,7 @@ def _origins(value: Any) -> list[str]:
 
 def _duration(value: Any) -> float:
     text = str(value).strip()
-    if re.fullmatch(r"\d+(\.\d+)?", text):
+    if re.fullmatch(r"\d{1,12}(\.\d+)?", text):
         return float(text)
     _require(re.fullmatch(f"(?:{_DURATION_PART})+", text))
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))

@@ -7,7 +7,7 @@ from llamad.importers.command import servers_in
 from llamad.importers.containers import scalar
 from llamad.importers.found import Found, Server
 from llamad.importers.shell import Shell
-from llamad.problems import Invalid
+from llamad.problems import Invalid, shown
 
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
 _MAX_VALUES = 1000  # in one filter
@@ -98,4 +98,8 @@ def _plain(value: Any, budget: list[int]) -> Any:
         raise Invalid(f"a filter has more than {_MAX_VALUES} values")
     if isinstance(value, dict):
         return {str(key): _plain(item, budget) for key, item in value.items() if item is not None}
-    return [_plain(item, budget) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_plain(item, budget) for item in value]
+    if not isinstance(value, str | int | float):
+        raise Invalid(f"a filter holds {shown(value)}, which TOML cannot", "remove it, or put it in quotes")
+    return value

@@ -246,6 +246,7 @@ def test_a_pasted_command_is_printed_and_nothing_is_written(pit):
         ("llama-server -m 'x", "check its quotes"),
         ("models:\n  a: [", "line 2 is not valid YAML"),
         ("models: {a: {cmd: llama-server -m m, aliases: x}}", "`aliases` of a is no list"),
+        ("models: {a: {cmd: llama-server -m m, filters: {setParams: {a: [null]}}}}", "which TOML cannot"),
         ("models: [1]", "not of the kind"),
         ("[m]\nmodel\n", "line 2"),
         ("A=xx\n" + "A=$A$A\n" * 60, "limit"),

@@ -103,3 +103,8 @@ def test_leftovers_are_ignored_and_bad_names_reported(tmp_path):
     models, problems = list_models(tmp_path)
     assert list(models) == ["qwen3.5-a_b"]
     assert [problem.fix for problem in problems] == ["rename it to b.toml", "rename it to my-model.toml"]
+
+
+def test_a_number_too_large_for_a_float_is_refused():
+    digits = "9" * 400
+    assert len(host_of(f'[limits]\nram = "{digits}G"\n[gateway]\nmax-wait = "{digits}s"').problems) == 2
