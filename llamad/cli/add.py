@@ -5,6 +5,7 @@ import contextlib
 import difflib
 import os
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     table = folder.models[name] = model_table(name, server, found, folder, keeps_port=False)
     if table.pop("allow-anonymous", False):
         raise Invalid(f"on {table['host']} anyone could use it with no key", "add --api-key KEY, or leave out --host")
+    if not all(folder.keys.values()):
+        raise Invalid("--api-key holds the name of a variable", "give the key itself, or use --api-key-file")
     checked = _checked(table, path, layout)
     print_problems(checked.problems)
     if errors(checked.problems):
@@ -71,13 +74,14 @@ def _next_commands(name: str, options: Options, host: HostConfig, layout: Layout
         route, body = "rerank", '"query": "Hi", "documents": ["Hello"]'
     elif "embeddings" in options:
         route, body = "embeddings", '"input": "Hi"'
-    keep = f"sudo systemctl enable --now llamad@{name}" if layout.systemd else f"llamad run {name}"
     key = ' -H "Authorization: Bearer $KEY"' * bool(
         host["api-key-file"] or options.keys() & {"api-key", "api-key-file"}
     )
     urls = [Endpoint(*place).url for place in host["listen"][:1]]
     asks = [f"""curl {url}/{route}{key} -d '{{"model": "{name}", {body}}}'""" for url in urls]
-    return [*asks, f"{keep}   # to keep it loaded"] if layout.systemd else [keep, *asks]
+    if layout.systemd:
+        return [*asks, f"sudo systemctl enable --now llamad@{name}   # to keep it loaded"]
+    return [f"llamad run --config-dir {shlex.quote(str(layout.config))}   # unless that is running", *asks]
 
 
 def _about(written: str, layout: Layout, given: Options) -> Options:

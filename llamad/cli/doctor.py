@@ -112,13 +112,20 @@ def _locking(layout: Layout, models: Review) -> Findings:
     for name in (name for name, launch in models.launches.items() if launch.process.mlock):
         demand, limit = models.requests[name].demand, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
         if layout.systemd:
-            bounds = re.search(r"CapBnd:\s+(\w+)", Path("/proc/1/status").read_text())
-            is_capped = not re.search(r"locked memory\s+\w+\s+unlimited", Path("/proc/1/limits").read_text())
-            in_container = Path("/proc/1/uid_map").read_text().split()[2] != str(2**32 - 1)
-            if is_capped and (in_container or not (bounds and int(bounds[1], 16) >> _CAP_IPC_LOCK & 1)):
+            if _is_lock_capped():
                 yield f"{name} cannot lock its weights in this container; raise the container's memlock limit"
         elif os.geteuid() and demand and 0 <= limit < demand.shape.weights:
             yield f"{name} may lock only {size(limit)}; raise memlock in /etc/security/limits.conf"
+
+
+def _is_lock_capped() -> bool:
+    """systemd itself has a limit, and cannot pass on the capability that ignores it."""
+    with contextlib.suppress(OSError):
+        bounds = re.search(r"CapBnd:\s+(\w+)", Path("/proc/1/status").read_text())
+        has_limit = not re.search(r"locked memory\s+\w+\s+unlimited", Path("/proc/1/limits").read_text())
+        in_user_namespace = Path("/proc/1/uid_map").read_text().split()[2] != str(2**32 - 1)
+        return has_limit and (in_user_namespace or not (bounds and int(bounds[1], 16) >> _CAP_IPC_LOCK & 1))
+    return False
 
 
 def _ports(host: HostConfig, models: Review, status: Status | None) -> Findings:

@@ -13,6 +13,7 @@ from pathlib import Path
 import tomlkit
 
 from llamad.cli import tune_report
+from llamad.cli.setup import find_layout
 from llamad.config.saving import save
 from llamad.control.client import CallError, Client
 from llamad.control.text import printable
@@ -32,10 +33,13 @@ _LEAST_PATIENCE_SECONDS = 600  # for those, since without one run there is no re
 
 def run(arguments: argparse.Namespace) -> int:
     (name,) = arguments.names
+    is_tune = arguments.verb == "tune"
+    if is_tune and arguments.apply:
+        folder = (find_layout(None).config / f"{name}.toml").resolve().parent
+        if not os.access(folder, os.W_OK):
+            raise Invalid(f"you may not write to {folder}", "run the command with sudo, or without --apply")
     with _session(name, interrupt=arguments.yes) as model, Client() as client:
-        path, is_tune = Path(model["file"]), arguments.verb == "tune"
-        if is_tune and arguments.apply and not os.access(path.resolve().parent, os.W_OK):
-            raise Invalid(f"you may not change {path}", "run the command with sudo, or without --apply")
+        path = Path(model["file"])
         before = _contents(path)
         trials = _Trials(client, _depth(arguments.depth, model), arguments.budget)
         search = Search(lambda now: knobs(model, now, trials.depth, cache_types=arguments.cache_types), trials.measure)
@@ -111,11 +115,10 @@ class _Trials:
         found: Measurement = self._client.call("Measure", options=changes, depth=self.depth, seconds=int(patience) + 1)
         self._latest = time.monotonic() - began
         if not changes:
+            if self._latest >= patience:
+                raise Invalid(f"one run takes more than {patience:.0f} s", "lower --depth")
             if found["skipped"]:
-                is_slow = self._latest >= patience
-                raise Invalid(
-                    "one run takes longer than --budget" if is_slow else found["skipped"], "lower --depth" * is_slow
-                )
+                raise Invalid(found["skipped"])
             self._usual = self._latest
         return found
 

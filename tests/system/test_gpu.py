@@ -195,3 +195,9 @@ def test_a_bench_runs_on_the_card_that_the_model_has(cards):
     (result,) = json.loads(bench.communicate(timeout=60)[0])["results"]
     assert result["watts"] > 0 and result["tokens_per_second"]
     wait_for(lambda: cards.status("qwen")["state"] == "idle")
+
+
+def test_doctor_names_a_cpu_build_and_a_closed_device(cards):
+    cards.write("/etc/llamad/llamad.toml", '[defaults]\nbinary = "/opt/b9222/bin/llama-server"\n')
+    said = cards.run("chmod 600 /dev/nvidia1; llamad doctor").stdout
+    assert "has no backend for" in said and "-DGGML_CUDA=ON" in said and "only root may open /dev/nvidia1" in said
