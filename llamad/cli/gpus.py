@@ -49,6 +49,7 @@ def _describe(gpus: list[GpuStatus], models: list[ModelStatus]) -> str:
 
 
 def _numbering(gpus: list[GpuStatus]) -> list[str]:
+    gpus = [gpu for gpu in gpus if gpu["vendor"] != "rpc"]
     counted = [gpu for gpu in gpus if gpu["index"] is not None]
     vendors = dict.fromkeys(gpu["vendor"] for gpu in counted)
     lines = [f"{gpu['name']} has no index; name it in `gpu`" for gpu in gpus if gpu["index"] is None]

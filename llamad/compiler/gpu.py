@@ -147,6 +147,10 @@ class Gpus:
         if self.pin == pinning.ANY_ON_WSL:
             pin = replace(pin, devices=self.pin.devices)
         devices, complaint = self._list(pin)
+        # llama.cpp sorts SYCL devices again, by their size.
+        on_sycl = sorted((offer.card for offer in offers if offer.backend == "SYCL"), key=lambda card: card.address)
+        sycl = {offer.card.id: offer.device for offer in match(devices, on_sycl) if offer.backend == "SYCL"}
+        pin = replace(pin, names=[sycl.get(offer.card.id, name) for offer, name in zip(offers, pin.names, strict=True)])
         listed = {device.name: device for device in devices}
         confined = []
         for (card, backend, _), name in zip(offers, pin.names, strict=True):

@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import subprocess
-from collections import defaultdict
 from collections.abc import Mapping
 
 from llamad.control.types import Download
@@ -24,7 +23,6 @@ class Downloads:
     def __init__(self, state: State, sync: Sync) -> None:
         self._state, self._sync = state, sync
         self._jobs: dict[Wanted, asyncio.Task[str | None]] = {}
-        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # quants of one repository share files
 
     async def fetch(self, wanted: Wanted, env: Mapping[str, str]) -> str | None:
         """Says why it failed. It joins a download that is under way, and leaves that running when it is cancelled."""
@@ -87,21 +85,20 @@ class Downloads:
         job = {"wanted": wanted, "cache": str(layout.hub), "task": task, "env": passed}
         command = python_command("llamad.hub.worker")
         news: dict[str, object] = {}
-        async with self._turns[wanted.repository]:
-            worker = await asyncio.create_subprocess_exec(
-                *(transient.as_downloader(command, layout.hub) if layout.systemd else command),
-                stdin=subprocess.PIPE,  # since it holds the token
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-                preexec_fn=die_with_parent,
-            )
-            assert worker.stdin and worker.stdout
-            worker.stdin.write(json.dumps(job).encode())
-            worker.stdin.close()
-            async for line in worker.stdout:
-                with contextlib.suppress(ValueError, KeyError, TypeError):
-                    news = dict(json.loads(line))
-                    done, total = int(str(news["done"])), int(str(news["total"]))
-                    self._state.downloads[wanted] = Download(name=str(wanted), done_bytes=done, total_bytes=total)
-            await worker.wait()
+        worker = await asyncio.create_subprocess_exec(
+            *(transient.as_downloader(command, layout.hub) if layout.systemd else command),
+            stdin=subprocess.PIPE,  # since it holds the token
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        )
+        assert worker.stdin and worker.stdout
+        worker.stdin.write(json.dumps(job).encode())
+        worker.stdin.close()
+        async for line in worker.stdout:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                news = dict(json.loads(line))
+                done, total = int(str(news["done"])), int(str(news["total"]))
+                self._state.downloads[wanted] = Download(name=str(wanted), done_bytes=done, total_bytes=total)
+        await worker.wait()
         return None if news.get("finished") else str(news.get("error", "the downloader ended; see the daemon's log"))

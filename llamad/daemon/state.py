@@ -147,6 +147,8 @@ class Model:
                 f"(`llamad restart {self.name}` tries them again)"
             )
         waits = self.worker_problem if self.launch and self.launch.workers else None
+        if waits and self.unit.queued:
+            waits = f"its start is waiting, because {waits}"
         return waits or self.failure or sentence or (self.current.problem() if self.current else None)
 
     def outdated(self) -> str | None:

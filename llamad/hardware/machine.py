@@ -102,12 +102,13 @@ class Machine:
             return next((found[name] / unit for name in names if name in found), None)
 
         watts = first(1e6, "power1_average", "power1_input")
-        if "energy1_input" in found:  # Intel gives only a counter of microjoules
+        # Intel gives only a counter of microjoules. Under xe, the A series has it for the package and not the card.
+        if (energy := found.get("energy1_input", found.get("energy2_input"))) is not None:
             then, before = self._energy.get(card.id, (now, 0))
-            self._energy[card.id] = (now, found["energy1_input"])
-            if watts is None and now > then and found["energy1_input"] >= before:
-                watts = (found["energy1_input"] - before) / 1e6 / (now - then)
-        cap = first(1e6, "power1_cap", "power1_max") or None
+            self._energy[card.id] = (now, energy)
+            if watts is None and now > then and energy >= before:
+                watts = (energy - before) / 1e6 / (now - then)
+        cap = first(1e6, "power1_cap", "power1_max", "power2_max") or None
         celsius = first(1000, "temp1_input", "temp2_input")
         return replace(reading, load=found.get("gpu_busy_percent"), watts=watts, watts_cap=cap, celsius=celsius)
 

@@ -102,15 +102,8 @@ class Sysfs:
     def sensors(self, card: Card) -> dict[str, int]:
         """By the names of their files. On some kernels a read wakes the card."""
         folder = self.folder(card.address)
-        names = (
-            "power1_average",
-            "power1_input",
-            "power1_cap",
-            "power1_max",
-            "energy1_input",
-            "temp1_input",
-            "temp2_input",
-        )
+        names = ["power1_average", "power1_input", "power1_cap", "power1_max", "power2_max"]
+        names += ["energy1_input", "energy2_input", "temp1_input", "temp2_input"]
         paths = [folder / "gpu_busy_percent", *(hwmon / name for hwmon in folder.glob("hwmon/*") for name in names)]
         return {path.name: value for path in paths if (value := number(path)) is not None}
 

@@ -1,5 +1,6 @@
 """Downloads or removes one model, as the cache's own user. The job and each line of news are JSON."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -21,6 +22,9 @@ def main() -> None:
     os.umask(0o022)
     wanted, root = Wanted(*job["wanted"]), Path(job["cache"])
     try:
+        # Quants of one repository share files, and the download of a daemon that has gone may still be running.
+        root.mkdir(parents=True, exist_ok=True)
+        fcntl.flock(os.open(root / f".{wanted.repository.replace('/', '--')}.lock", os.O_CREAT, 0o600), fcntl.LOCK_EX)
         if job["task"] == "pull":
             _pull(wanted, root)
         else:

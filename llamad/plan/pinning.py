@@ -62,7 +62,7 @@ def pin(offers: list[Offer], machine: list[Card], opens: Callable[[Card], bool],
         if "CUDA" in by_backend:  # HIP reads CUDA's mask unless it has its own
             env["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(len(cards))))
     if "SYCL" in by_backend:
-        intel = sorted((card for card in visible if card.vendor == INTEL), key=lambda c: (c.integrated, c.address))
+        intel = sorted((card for card in visible if card.vendor == INTEL), key=lambda card: card.address)
         used = {card.id for card in by_backend["SYCL"]}
         indexes = {card.id: index for index, card in enumerate(intel) if card.id in used}
         env["ZE_ENABLE_PCI_ID_DEVICE_ORDER"] = "1"

@@ -171,7 +171,9 @@ def test_vulkan_sycl_and_mixed_pins_keep_the_order(mixed):
     assert {"/dev/dri/renderD128", "/dev/dri/renderD130", "/dev/nvidia2"} < set(pinned.devices)
     assert "/dev/kfd" not in pinned.devices
     sycl = pin([igpu._replace(backend="SYCL"), arc._replace(backend="SYCL")], mixed.cards(), lambda card: False, {})
-    assert (sycl.env["ONEAPI_DEVICE_SELECTOR"], sycl.names) == ("level_zero:0,1", ["SYCL1", "SYCL0"])
+    assert (sycl.env["ONEAPI_DEVICE_SELECTOR"], sycl.names) == ("level_zero:0,1", ["SYCL0", "SYCL1"])
+    alone = pin([arc._replace(backend="SYCL")], mixed.cards(), lambda card: True, {})
+    assert alone.env["ONEAPI_DEVICE_SELECTOR"] == "level_zero:1"
 
 
 @given(st.permutations(range(3)), st.integers(1, 3), st.sampled_from(["index", "uuid", "address"]))
