@@ -1,6 +1,7 @@
 """Starts, saves, the commands and the dashboard."""
 
 import fcntl
+import itertools
 import json
 import os
 import pty
@@ -168,10 +169,10 @@ def dashboard(keys=0):
     os.close(theirs)
     read_until(b"127.0.0.1:9000")
     first, pressed = (time.perf_counter() - began) * 1000, []
-    for _ in range(keys):
+    for key in itertools.islice(itertools.cycle([b"j", b"k"]), keys):
         while select.select([ours], [], [], 0.2)[0]:
             os.read(ours, 1 << 16)
-        pressed.append(timed(lambda: os.write(ours, b"j") and read_until(b"> ")))
+        pressed.append(timed(lambda: os.write(ours, key) and read_until(b"> ")))  # noqa: B023
     return first, pressed, top, ours
 
 
