@@ -1,6 +1,7 @@
 """Puts the daemon together and runs it until it is told to stop."""
 
 import asyncio
+import ctypes
 import fcntl
 import logging
 import os
@@ -137,6 +138,8 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     spawn(_tell_systemd(state))
     spawn(Inputs(state, sync, generator, downloads).follow())
     spawn(watch_for_hangs(state))
+    if layout.systemd:  # the package runs on glibc, which keeps what the first scan has freed
+        ctypes.CDLL(None).malloc_trim(0)
     log.info("watching %s; %s", layout.config, _summary(state))
     if not layout.systemd and not start:
         log.info("in another terminal: `llamad start NAME` starts a model, and `llamad-top` shows it")

@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import shutil
-import statistics
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 
@@ -222,5 +221,5 @@ class Trials:
             prefill_tokens_per_second=speed.prefill,
             tokens_per_second=speed.decode,
             memory_bytes=sum(run.measured.values()) or (memory.resident if memory else None),
-            watts=statistics.fmean(watts) if watts else None,
+            watts=sum(watts) / len(watts) if watts else None,
         )

@@ -12,11 +12,10 @@ import struct
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any, get_origin
 
-from llamad import __version__
+from llamad import __version__, control
 from llamad.control.client import CallError
 
 log = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ class Service:
 
     def __init__(self, interface: str, methods: list[Any], limit: int = MAX_MESSAGE_BYTES) -> None:
         self._limit = limit
-        description = resources.files("llamad.control").joinpath(f"{interface}.varlink").read_text()
+        description = Path(control.__file__).with_name(f"{interface}.varlink").read_text()
         self._descriptions = {_SERVICE: _SERVICE_DESCRIPTION, interface: description}
         self._methods = {f"{interface}.{method.__name__.title().replace('_', '')}": method for method in methods}
         self._methods |= {f"{_SERVICE}.GetInfo": self._info, f"{_SERVICE}.GetInterfaceDescription": self._describe}
