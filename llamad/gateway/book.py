@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from llamad.control.leases import DRAIN, OPEN, Lease, Orders, Report, Route, Table, Usage
+from llamad.control.leases import DRAIN, OPEN, Denial, Lease, Orders, Report, Route, Table, Usage
 from llamad.control.types import RequestRecord
 from llamad.gateway.refusal import Refusal
 
@@ -21,7 +21,8 @@ _MAX_RECORDS = 1000
 class _Waiter:
     since: float
     woken: threading.Event = field(default_factory=threading.Event)
-    outcome: Lease | Refusal | None = None
+    lease: Lease | None = None
+    denial: Denial | None = None  # not a Refusal, whose traceback would keep the request's body in a cycle
 
 
 @dataclass
@@ -76,15 +77,15 @@ class Book:
                     raise Refusal(503, f"llamad is not running, so {model} cannot start; see `systemctl status llamad`")
         except BaseException:
             with self._lock:
-                if not account.waiters.pop(ticket, None) and not isinstance(waiter.outcome, Refusal):
+                if not account.waiters.pop(ticket, None) and waiter.lease:
                     account.active -= 1  # it was let in at that very moment
                 self._settle(account)
                 self._note(urgent=True)
             raise
-        if isinstance(waiter.outcome, Refusal):
-            raise waiter.outcome
-        assert waiter.outcome
-        return waiter.outcome
+        if denial := waiter.denial:
+            raise Refusal(denial["status"], denial["message"], denial["code"])
+        assert waiter.lease
+        return waiter.lease
 
     def release(self, model: str) -> None:
         with self._lock:
@@ -129,18 +130,18 @@ class Book:
                 # A model that was loaded for some requests serves those, even if it must make way at once.
                 if lease and (lease["mode"] != DRAIN or (is_new and lease["admits"])):
                     account.active += len(account.waiters)
-                    self._wake(account, list(account.waiters), lease)
+                    self._wake(account, list(account.waiters), lease=lease)
                 self._settle(account)
-            for model, refusal in orders["refusals"].items():
-                tickets = [ticket for ticket in self._accounts[model].waiters if ticket <= refusal["ticket"]]
-                self._wake(
-                    self._accounts[model], tickets, Refusal(refusal["status"], refusal["message"], refusal["code"])
-                )
+            for model, denial in orders["refusals"].items():
+                account = self._accounts[model]
+                self._wake(account, [ticket for ticket in account.waiters if ticket <= denial["ticket"]], denial=denial)
 
-    def _wake(self, account: _Account, tickets: list[int], outcome: Lease | Refusal) -> None:
+    def _wake(
+        self, account: _Account, tickets: list[int], *, lease: Lease | None = None, denial: Denial | None = None
+    ) -> None:
         for ticket in tickets:
             waiter = account.waiters.pop(ticket)
-            waiter.outcome = outcome
+            waiter.lease, waiter.denial = lease, denial
             waiter.woken.set()
             self._note(urgent=True)
 

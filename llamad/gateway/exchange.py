@@ -68,8 +68,8 @@ class Exchange:
 
     def _forward(self, target: bytes, key: bytes | None) -> None:
         """A server that has just crashed is back, or its lease is gone, within moments."""
-        model, body = self._route["model"], routing.rewritten(self._request, self._route)
-        failing_for, sends = 0.0, 0
+        body = self._request.body = routing.rewritten(self._request, self._route)  # so that only one copy waits
+        model, failing_for, sends = self._route["model"], 0.0, 0
         while True:
             try:
                 lease = self._book.acquire(model, self._while_waiting)

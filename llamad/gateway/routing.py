@@ -1,30 +1,45 @@
 """Which model a request names, and what a variant changes in it."""
 
 import difflib
+import itertools
 import json
 import re
-from typing import Any
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from llamad.control.leases import Route
 from llamad.gateway.refusal import Refusal
 from llamad.gateway.wire import Bytes, Request
 
+MAX_VALUES = 2_000_000  # twice a prompt of a million token ids
+MAX_PARTS = 1000
 _KEY = b'"model"'
 _PLAIN_VALUE = re.compile(rb'\s*:\s*"([^"\\]{1,300})"')
 _FORM_VALUE = re.compile(rb'(; ?name="?model\b"?(?:\r\n[^\r]{1,300}){0,5}\r\n\r\n)[^\r]{0,300}(?=\r\n--)')
 _MAX_NAME = 300
+_PARSING = threading.Lock()
+T = TypeVar("T")
 
 
 def _is_multipart(request: Request) -> bool:
     return request.headers.get(b"content-type", b"")[:10].lower() == b"multipart/"
 
 
-def _parsed(body: Bytes) -> dict[str, Any]:
-    try:
-        found = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise Refusal(400, f"the body is not JSON: {str(error)[:100]}") from None
-    return found if isinstance(found, dict) else {}
+def _from_json(text: Bytes, take: Callable[[dict[str, Any]], T]) -> T:
+    """A parse stalls every stream and can take 25 times the text's size, so it is bounded, and one runs at a time."""
+    if len(text) > MAX_VALUES and sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise Refusal(413, f"the body has more commas and brackets than the limit of {MAX_VALUES:,}")
+    with _PARSING:
+        try:
+            found = json.loads(text)
+            return take(found if isinstance(found, dict) else {})
+        except (ValueError, RecursionError) as error:
+            raise Refusal(400, f"the body is not JSON: {str(error)[:100]}") from None
+
+
+def _model_in(text: Bytes) -> str | None:
+    return _from_json(text, lambda fields: name if isinstance(name := fields.get("model"), str) else None)
 
 
 def model_named(request: Request) -> str | None:
@@ -33,8 +48,8 @@ def model_named(request: Request) -> str | None:
     if body and _is_multipart(request):
         name = _form_field(request)
     elif body and (at := body.find(_KEY)) >= 0:
-        name = _on_top_level(body, at) or _on_top_level(body, body.rfind(_KEY)) or _parsed(body).get("model")
-    return name if name and isinstance(name, str) else request.query("model")
+        name = _on_top_level(body, at) or _on_top_level(body, body.rfind(_KEY)) or _model_in(body)
+    return name or request.query("model")
 
 
 def _on_top_level(body: Bytes, at: int) -> str | None:
@@ -45,8 +60,8 @@ def _on_top_level(body: Bytes, at: int) -> str | None:
     if body[at - 1 : at] == b"\\" or not (plain := _PLAIN_VALUE.match(body, at + len(_KEY))):
         return None
     try:
-        return str(json.loads(body[: plain.end()] + b"}" if 2 * at < len(body) else b"{" + body[at:])["model"])
-    except (ValueError, RecursionError):
+        return _model_in(body[: plain.end()] + b"}" if 2 * at < len(body) else b"{" + body[at:])
+    except Refusal:
         return None
 
 
@@ -54,7 +69,7 @@ def _form_field(request: Request) -> str | None:
     from python_multipart import MultipartParser
     from python_multipart.multipart import parse_options_header
 
-    header, value, found = bytearray(), bytearray(), []
+    header, value, found, parts = bytearray(), bytearray(), [], itertools.count(1)
 
     def is_model() -> bool:
         return bool(re.search(rb'; *name=("model"|model\b)', header))
@@ -64,6 +79,8 @@ def _form_field(request: Request) -> str | None:
             value.extend(data[start : min(end, start + _MAX_NAME)])
 
     def on_end() -> None:
+        if next(parts) > MAX_PARTS:
+            raise Refusal(413, f"the form has more parts than the limit of {MAX_PARTS:,}")
         found.extend([value.decode(errors="replace")] * is_model())
         header.clear()
         value.clear()
@@ -99,13 +116,13 @@ def rewritten(request: Request, route: Route) -> Bytes:
     """Fields are dropped first, so one that is both dropped and given a default is forced."""
     if not ((route["defaults"] or route["drop"]) and request.body) or _is_multipart(request):
         return request.body
-    if not (fields := _parsed(request.body)):
-        return request.body
-    kept = {key: value for key, value in fields.items() if key not in route["drop"]}
-    try:
-        return json.dumps(_over(route["defaults"], kept), ensure_ascii=False).encode(errors="backslashreplace")
-    except RecursionError:
-        raise Refusal(400, "the body is nested too deeply") from None
+
+    def changed(fields: dict[str, Any]) -> Bytes:
+        kept = {key: value for key, value in fields.items() if key not in route["drop"]}
+        text = json.dumps(_over(route["defaults"], kept), ensure_ascii=False, separators=(",", ":"))
+        return text.encode(errors="backslashreplace") if fields else request.body
+
+    return _from_json(request.body, changed)
 
 
 def renamed(request: Request, route: Route, name: str) -> Bytes:
@@ -129,6 +146,6 @@ def _over(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 def wants_stream(request: Request) -> bool:
     try:
-        return not _is_multipart(request) and _parsed(request.body).get("stream") is True
+        return not _is_multipart(request) and _from_json(request.body, lambda fields: fields.get("stream") is True)
     except Refusal:
         return False
