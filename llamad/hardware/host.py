@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
+from llamad.hardware.sysfs import is_asleep, text
+
 
 class Memory(NamedTuple):
     total: int
@@ -25,20 +27,13 @@ class ProcessMemory(NamedTuple):
 
 
 def _sizes(path: str) -> dict[str, int]:
-    return {name: int(size) * 1024 for name, size in re.findall(r"(?m)^(\w+):\s+(\d+) kB", _text(path))}
-
-
-def _text(path: str) -> str:
-    try:
-        return Path(path).read_bytes().decode(errors="replace")
-    except OSError:
-        return ""
+    return {name: int(size) * 1024 for name, size in re.findall(r"(?m)^(\w+):\s+(\d+) kB", text(Path(path)))}
 
 
 def memory() -> Memory:
     found = psutil.virtual_memory()
     # ZFS gives its cache back when memory is needed, but the kernel does not count that as available.
-    arc = dict(re.findall(r"(?m)^(size|c_min) +4 +(\d+)", _text("/proc/spl/kstat/zfs/arcstats")))
+    arc = dict(re.findall(r"(?m)^(size|c_min) +4 +(\d+)", text(Path("/proc/spl/kstat/zfs/arcstats"))))
     spare = max(int(arc.get("size", 0)) - int(arc.get("c_min", 0)), 0)
     return Memory(found.total, max(found.total - found.available - spare, 0), _sizes("/proc/meminfo")["SwapFree"])
 
@@ -52,7 +47,7 @@ def process_memory(pid: int) -> ProcessMemory | None:
 
 def bytes_taken_in(pid: int) -> int:
     """A file is either mapped or read."""
-    read = re.search(r"rchar: (\d+)", _text(f"/proc/{pid}/io"))
+    read = re.search(r"rchar: (\d+)", text(Path(f"/proc/{pid}/io")))
     return max(_sizes(f"/proc/{pid}/status").get("RssFile", 0), int(read[1]) if read else 0)
 
 
@@ -72,7 +67,7 @@ class CpuMeter:
 
 def locked_memory(pid: int) -> tuple[int | None, float]:
     """Locked bytes, and the limit on them, which is 0 when there is none."""
-    limit = re.search(r"Max locked memory\s+(\d+)", _text(f"/proc/{pid}/limits"))
+    limit = re.search(r"Max locked memory\s+(\d+)", text(Path(f"/proc/{pid}/limits")))
     found = process_memory(pid)
     return found.locked if found else None, int(limit[1]) if limit else 0
 
@@ -102,7 +97,8 @@ def activity(pid: int) -> Activity:
             with contextlib.suppress(OSError):
                 target = os.readlink(f"{folder}/fd/{number}")
                 sockets += target.startswith("socket:") and int(number) > 2  # 1 and 2 are the journal
-                if target.startswith("/dev/dri/"):
+                if target.startswith("/dev/dri/") and not is_asleep(Path("/sys/class/drm", target[9:], "device")):
+                    # Under xe, this read would wake the card.
                     counters += re.findall(rb"drm-(?:engine|cycles)-.*", (folder / "fdinfo" / number).read_bytes())
     except OSError:
         return Activity()

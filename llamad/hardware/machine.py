@@ -108,7 +108,7 @@ class Machine:
             self._energy[card.id] = (now, energy)
             if watts is None and now > then and energy >= before:
                 watts = (energy - before) / 1e6 / (now - then)
-        cap = first(1e6, "power1_cap", "power1_max", "power2_max") or None
+        cap = first(1e6, "power1_max", "power2_max", "power1_cap") or None  # Intel's cap is only for bursts
         celsius = first(1000, "temp1_input", "temp2_input")
         return replace(reading, load=found.get("gpu_busy_percent"), watts=watts, watts_cap=cap, celsius=celsius)
 

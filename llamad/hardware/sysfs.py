@@ -23,6 +23,10 @@ def number(path: Path) -> int | None:
     return int(found) if (found := text(path)).isdecimal() else None
 
 
+def is_asleep(device: Path) -> bool:
+    return text(device / "power/runtime_status") in ("suspended", "suspending")
+
+
 def _properties(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"(?m)^(\w+) (\d+)$", text(path))}
 
@@ -35,7 +39,7 @@ class Sysfs:
         return self.root / "sys/bus/pci/devices" / address
 
     def asleep(self, address: str) -> bool:
-        return text(self.folder(address) / "power/runtime_status") in ("suspended", "suspending")
+        return is_asleep(self.folder(address))
 
     def may_sleep(self, address: str) -> bool:
         return text(self.folder(address) / "power/control") == "auto"
@@ -64,11 +68,12 @@ class Sysfs:
             integrated = vendor == INTEL and address.endswith(":00:02.0")
             return Card(vendor, address, name, integrated=integrated, shared=integrated, render=render, fault=fault)
         vram, gtt = number(folder / "mem_info_vram_total"), number(folder / "mem_info_gtt_total")
-        # Only an APU has a north bridge. It prefers host memory when that is larger than its own share.
-        integrated = any(text(label) == "vddnb" for label in folder.glob("hwmon/hwmon*/in1_label"))
-        shared = integrated and (gtt or 0) > (vram or 0)
+        # Only an APU has a north bridge, or, as the MI300A, no memory of its own.
+        has_bridge = any(text(label) == "vddnb" for label in folder.glob("hwmon/hwmon*/in1_label"))
+        integrated = has_bridge or bool(gtt and not vram)
+        shared = integrated and (gtt or 0) > (vram or 0)  # the driver prefers the larger
         kfd, uuid, bandwidth = self._kfd(render)
-        total = gtt if shared else vram
+        total = gtt if shared and vram else vram or None  # several MI300A divide one GTT
         return Card(AMD, address, name, uuid, total, integrated, shared, bandwidth, render=render, kfd=kfd)
 
     def _name(self, folder: Path, vendor: str) -> str:

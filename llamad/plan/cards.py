@@ -70,8 +70,11 @@ def match(devices: list[Device], cards: list[Card]) -> list[Offer]:
         card = found.get(device) or unlisted(device.description)
         if not card.address and card.id in (offer.card.id for offer in offers):
             card = replace(card, name=f"{card.name} {device.name}")
-        # Through Vulkan, an integrated card can use its own memory and the host's together.
-        total = max(card.total or 0, device.total) if card.integrated else card.total or device.total
+        total = card.total or device.total
+        if (
+            card.integrated
+        ):  # Vulkan can use its own memory and the host's together; before Linux 6.10, ROCm only its own
+            total = max(total, device.total) if device.backend == VULKAN else device.total
         offers.append(Offer(replace(card, total=total), device.backend, device.name))
     return offers
 

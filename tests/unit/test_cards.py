@@ -37,6 +37,7 @@ def mixed(tmp_path):
     sysfs.amd(tmp_path, RX580, "0x67df", 131, 2, 8 * GIB, memory=(256, 2000, 80003))
     sysfs.pci(tmp_path, IGPU, "0x8086", "0xa780", "i915", 129)
     hwmon = {"hwmon/hwmon5/energy1_input": 0, "hwmon/hwmon5/power1_max": 190_000_000, "hwmon/hwmon5/temp2_input": 47000}
+    hwmon["hwmon/hwmon5/power1_cap"] = 380_000_000
     sysfs.pci(tmp_path, ARC, "0x8086", "0xe20b", "xe", 130, hwmon)
     sysfs.udev_name(tmp_path, ARC, "Battlemage G21 [Arc B580]")
     sysfs.pci(tmp_path, "0000:0c:00.1", "0x1002", "0xab30", "snd_hda_intel", kind="0x040300")
@@ -120,6 +121,20 @@ def test_an_apu_has_the_larger_of_its_two_memories(tmp_path, vram, gtt, shared):
     assert (card.integrated, card.shared, card.total) == (True, shared, max(vram, gtt))
     reading = machine.read([card], [])[card.id]
     assert (reading.used, reading.watts) == (GIB // 2 if shared else GIB // 4, 41)
+
+
+def test_rocm_says_how_much_of_an_apu_it_can_use(tmp_path):
+    sysfs.amd(tmp_path, "0000:c5:00.0", "0x15bf", 128, 1, GIB // 2, gtt=16 * GIB, apu=True)
+    listing = "  ROCm0: AMD Radeon 780M (512 MiB, 400 MiB free)"
+    assert [offer.card.total for offer in offers(Machine(Sysfs(tmp_path)), listing)] == [GIB // 2]
+
+
+def test_an_mi300a_has_only_the_hosts_memory(tmp_path):
+    folder = sysfs.amd(tmp_path, "0000:01:00.0", "0x74a0", 128, 1, 0, gtt=500 * GIB)
+    for path in folder.glob("mem_info_vram_*"):
+        path.unlink()
+    ((card, _, _),) = offers(Machine(Sysfs(tmp_path)), "  ROCm0: AMD Instinct MI300A (128000 MiB, 127000 MiB free)")
+    assert (card.shared, card.total) == (True, 125 * GIB)
 
 
 def test_a_card_with_no_driver_keeps_its_index_until_it_comes(tmp_path):
