@@ -120,7 +120,8 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
     flash, draft = switch("flash-attn", True), None
     if "model-draft" in files and (draft_shape := shape_of(files["model-draft"][0])):
         context, on_gpu = number("ctx-size-draft") or None, layers("n-gpu-layers-draft")
-        draft = Demand(draft_shape, context, slots, unified, batch, types[2], types[3], flash, gpu_layers=on_gpu)
+        own_batch = number("spec-draft-n-ubatch") or batch
+        draft = Demand(draft_shape, context, slots, unified, own_batch, types[2], types[3], flash, gpu_layers=on_gpu)
     return Demand(
         shape,
         context=None if number("ctx-size") is None else number("ctx-size") or shape.trained,

@@ -5,13 +5,17 @@ from collections.abc import Mapping
 
 from llamad.engine.build import Build
 
-_STAMP = r"(?:\d+\.\d\d\.\d{3}\.\d{3} )?(?:[IWE] )?"
+_STAMP = r"\d+\.\d\d\.\d{3}\.\d{3} [IWE] "
 # A line that the server or systemd began. Any other continues a message, which may be quoting a conversation.
+# With no time in front, the name of a function is not enough: a reply in YAML has such lines too.
 _OWN_LINE = re.compile(
-    _STAMP + r"(?:(?:srv|slot|cmn|que|res|spec) +[\w()]+: |main: |[a-z]+_\w+: | *(?:prompt eval|eval|total) time = "
-    r"|draft acceptance|(?:Start|Stopp)(?:ed|ing) llamad@|llamad@\S+: |Serving (?:model|as) |Failed|Stopped$)"
+    rf"{_STAMP}\w+: |(?:{_STAMP}|[IWE] )?"
+    r"(?:(?:srv|slot|cmn|que|res|spec) +[\w()]+: | *(?:prompt eval|eval|total) time = +\d|draft acceptance[ a-z]*= +\d"
+    r"|(?:Start(?:ed|ing)|Stopp(?:ed|ing)|Failed to start) llamad@|llamad@\S+: |Serving (?:model \"|as a )|Stopped$)"
 )
-_QUOTATION = re.compile(r"""(?i)(?<!\w)(['"`])(?!/[/\w.-]{0,200}\1)|[{<]|(?<=exception:)|(?<=output:)|(?<=input at )""")
+_QUOTATION = re.compile(
+    r"""(?i)(?<!\w)(['"`])(?!/[/\w.-]{0,200}\1)|[{<]|(?<=exception:)|(?<=output:)|(?<=input at )|(?<=local file)"""
+)
 # Older builds log each of llamad's own questions.
 _NOISE = re.compile(r"request: GET \S*/(slots|metrics|health|props) |all slots are idle")
 

@@ -17,7 +17,8 @@ def whole(tmp_path_factory):
 
 
 def test_block_sizes_agree_with_the_gguf_package():
-    assert {kind: gguf.GGML_QUANT_SIZES[kind] for kind in _BLOCKS} == _BLOCKS
+    known = {kind: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items() if kind.name != "Q8_1"}  # no file has that
+    assert known.items() <= _BLOCKS.items()
 
 
 def test_a_real_model_and_a_vocabulary_larger_than_the_buffer(tmp_path):

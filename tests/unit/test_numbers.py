@@ -80,7 +80,13 @@ def test_metrics_are_labelled_and_leave_out_what_is_not_known():
         ("slot      release: id  0 | task 3 | stop processing: n_tokens = 20", ...),
         ("       eval time =  10.00 ms /  5 tokens", ...),
         ('srv    operator(): got exception: {"error":"last read: SECRET"}', "srv    operator(): got exception: …"),
-        ("W common_chat_parse: unparsed output: SECRET", "W common_chat_parse: unparsed output: …"),
+        ("0.09.012.096 W chat_parse: unparsed output: SECRET", "0.09.012.096 W chat_parse: unparsed output: …"),
+        (
+            "srv  handle_media: loading image from local file '/SECRET'",
+            "srv  handle_media: loading image from local file …",
+        ),
+        ("patient_name: SECRET", None),
+        ("Failed my exam, SECRET", None),
         (
             "slot process_toke: id 0 | task 1 | next token: 42 ' SECRET'",
             "slot process_toke: id 0 | task 1 | next token: 42 …",
