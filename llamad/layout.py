@@ -1,10 +1,13 @@
 """Where llamad keeps things, under systemd and under `llamad run`."""
 
+import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamad.control import address
+
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def unit_name(model: str) -> str:
@@ -40,6 +43,11 @@ class Layout:
     @property
     def socket(self) -> Path:
         return self.runtime / address.SOCKET
+
+    @property
+    def search_path(self) -> str:
+        """Where a binary with no folder is looked for."""
+        return _SYSTEM_PATH if self.systemd else os.environ.get("PATH", _SYSTEM_PATH)
 
     @property
     def hub(self) -> Path:

@@ -23,11 +23,12 @@ from llamad.config.source import Source
 from llamad.control.client import Client, Unreachable
 from llamad.control.text import printable, size
 from llamad.control.types import Status
+from llamad.engine.program import command_words
 from llamad.hardware.machine import MACHINE
 from llamad.layout import Layout
 from llamad.plan import pinning
 from llamad.plan.cards import AMD, NATIVE, NVIDIA, Card, Offer
-from llamad.problems import errors
+from llamad.problems import Invalid, errors
 
 Findings = Iterator[str]  # each a sentence with its fix
 _RIVALS = ("ollama*", "llama.service", "llama-*", "llama@*", "llama.cpp*", "llamacpp*")
@@ -66,18 +67,20 @@ def _daemon(status: Status | None, layout: Layout) -> Findings:
 
 def _binary(layout: Layout, host: HostConfig, cards: list[Card], models: Review) -> Findings:
     """The one that a model with no `binary` would get, unless every model has its own."""
-    source = Source.parse(layout.config / "example.toml", "port = 1\n")
-    compiled = compile_model(ModelConfig.read("example", source, host.defaults), layout, probes_for(layout))
-    faults = [problem for problem in errors(compiled.problems) if "no model is set" not in problem.message]
-    if any(" on the PATH" in problem.message for problem in faults):
+    source = Source.parse(layout.config / "example.toml", 'hf = "example/model"\nport = 1\n')  # needs no file
+    config = ModelConfig.read("example", source, host.defaults)
+    try:
+        command_words(config["binary"], layout.search_path)
+    except Invalid:
         if own := not models.launches and caller.own_server():
             yield f"units do not find {own}; `llamad add` records it, or set `binary` under [defaults] in llamad.toml"
         elif not models.launches:
             yield f"there is none; {_how_to_get(cards)}"
-    else:
-        yield from (f"{problem.message}; {problem.fix}".removesuffix("; ") for problem in faults)
-        if compiled.why_cpu and not models.launches:
-            yield f"{compiled.why_cpu}: {_how_to_get(cards)}"
+        return
+    compiled = compile_model(config, layout, probes_for(layout))
+    yield from (f"{problem.message}; {problem.fix}".removesuffix("; ") for problem in errors(compiled.problems))
+    if compiled.why_cpu and not models.launches:
+        yield f"{compiled.why_cpu}: {_how_to_get(cards)}"
 
 
 def _how_to_get(cards: list[Card]) -> str:

@@ -16,7 +16,7 @@ from llamad.config.model import ModelConfig, stray_problem
 from llamad.config.source import Entry
 from llamad.engine.build import Build
 from llamad.engine.endpoint import Endpoint
-from llamad.engine.program import SYSTEM_PATH, command_words, find_libraries, stamp_if_any
+from llamad.engine.program import command_words, find_libraries, stamp_if_any
 from llamad.layout import Layout
 from llamad.plan import pinning
 from llamad.plan.cards import CardMissing
@@ -41,7 +41,6 @@ class Compilation:
         self.config, self.layout, self.probes, self.placements = config, layout, probes, placements
         self.problems = list(config.problems)
         self.env = plain_env(config)
-        self.search_path = SYSTEM_PATH if layout.systemd else os.environ.get("PATH", SYSTEM_PATH)
         service = [(name, value) for name, entry in config.service.items() for value in entry.value]
         self.command: list[str] = []
         self.program_routes: list[Route] = []
@@ -56,7 +55,7 @@ class Compilation:
         extra = [group for name, value in service if name == "SupplementaryGroups" for group in value.split()]
         account = replace(account, gids=account.gids.union(group_ids(extra).values()))
         self.files = Files(account, self.user.home if self.user else None, sandboxed=layout.systemd)
-        self.sandboxes = Sandboxes(layout, self.user, self.env, service)
+        self.sandboxes = Sandboxes(config.name, layout, probes, self.user, self.env, service)
         self.gpus = Gpus(config, probes, self.program_under, sandboxed=layout.systemd)
 
     @contextlib.contextmanager
@@ -122,7 +121,7 @@ class Compilation:
         )
 
     def find_program(self, binary: list[str] | None) -> None:
-        search_path = self.search_path
+        search_path = self.layout.search_path
         try:
             path, *words = command_words(binary, search_path)
         except Invalid:  # so that installing one is noticed

@@ -10,7 +10,7 @@ from dataclasses import replace
 from llamad.compiler.access import READ, SEARCH, WRITE, Account, Missing, describe, trace
 from llamad.config.source import Entry
 from llamad.engine import gguf
-from llamad.engine.program import Stamp, stamp, stamp_if_any
+from llamad.engine.program import Stamp, as_recorded, stamp, stamp_if_any, stamp_of
 from llamad.plan.mounts import Route, within
 from llamad.problems import Invalid, shown
 
@@ -72,7 +72,7 @@ class Files:
             raise self._blocked(route.real, status, wanted)
         self.routes.append(replace(route, writable=bool(wanted & WRITE)))
         if stat.S_ISREG(status.st_mode) and not wanted & WRITE:
-            self.stamps[path] = [status.st_ino, status.st_size, status.st_mtime_ns]
+            self.stamps[path] = as_recorded(stamp_of(status))
         return route
 
     def _blocked(self, path: str, status: os.stat_result, wanted: int) -> Invalid:

@@ -25,9 +25,10 @@ TIME_LIMIT = 30
 _MAX_OUTPUT = 1 << 20
 _MAX_REMEMBERED = 2048
 # A build that reads config.ini says so when there is one. Either way, the user's own is out of sight.
+# Killing this shell would leave a hung binary behind, so that has a limit of its own.
 _WITH_EMPTY_INI = (
     'd=$(mktemp -d) && mkdir "$d/llama.cpp" && : >"$d/llama.cpp/config.ini" || exit; '
-    'XDG_CONFIG_HOME=$d "$@" </dev/null; s=$?; rm -rf "$d"; exit $s'
+    f'XDG_CONFIG_HOME=$d timeout -s KILL {TIME_LIMIT + 1} "$@" </dev/null; s=$?; rm -rf "$d"; exit $s'
 )
 _WITH_NO_INI = 'XDG_CONFIG_HOME=/nonexistent exec "$@" </dev/null'
 
@@ -162,7 +163,7 @@ class Probes:
                 texts = (os.pread(file.fileno(), _MAX_OUTPUT, 0).decode(errors="replace") for file in (out, err))
                 return _Answer(status, *texts)
         except subprocess.TimeoutExpired:
-            return _Answer(1, "", f"it did not finish within {TIME_LIMIT} s")
+            return _Answer(1, "", f"it did not finish within {TIME_LIMIT} s; see what its --help does in a shell")
         except OSError as error:
             return _Answer(1, "", str(error))
 

@@ -5,18 +5,21 @@ import os
 from dataclasses import dataclass, replace
 
 from llamad.compiler.access import Account, group_ids
-from llamad.compiler.probes import Target
+from llamad.compiler.probes import Probes, Target
 from llamad.engine.program import stamp
 from llamad.layout import Layout
 from llamad.plan.launch import Sandbox
 from llamad.plan.mounts import Route, plan_mounts
 from llamad.plan.pinning import Pin
 from llamad.problems import Invalid
+from llamad.systemd.text import without_specifiers
 
 
 @dataclass(frozen=True)
 class Sandboxes:
+    name: str
     layout: Layout
+    probes: Probes
     user: Account | None
     env: dict[str, str]
     service: list[tuple[str, str]]
@@ -28,20 +31,28 @@ class Sandboxes:
             private.append(home)  # a home outside /home
         masks, binds = plan_mounts(routes, private)
         for source, target, _ in binds if self.layout.systemd else []:
-            if '"' in source + target:  # newer systemd has no way to write it
-                raise Invalid(f"systemd cannot bind {source} into a sandbox", 'take the " out of its path')
+            if quote := next((quote for quote in "\"'" if quote in source + target and not self._binds(quote)), None):
+                raise Invalid(f"this systemd cannot bind {source} into a sandbox", f"take the {quote} out of its path")
         user = self.user.name if self.user else None
         return Sandbox(user, self.env | pin.env, masks, binds, pin.devices, _groups(pin.devices), self.service)
 
+    def _binds(self, quote: str) -> bool:
+        """Newer systemd has no way to write a ". Some versions, such as 257, lose a ' in silence, so that is tried."""
+        if quote == '"' or os.geteuid():  # only root can try
+            return quote != '"'
+        sandbox = Sandbox(binds=[("/bin/sh", "/tmp/it's", False)])
+        return bool(self.probes.output(Target(["/bin/ls"], sandbox, []), ["/tmp/it's"]))
+
     def probe(self, command: list[str], routes: list[Route], pin: Pin) -> Target:
         routes = [route for route in routes if not route.writable]
-        return Target(command, self._sandbox(routes, pin), [stamp(route.real) for route in routes])
+        sandbox = replace(self._sandbox(routes, pin), service=without_specifiers(self.service, self.name))
+        return Target(command, sandbox, [stamp(route.real) for route in routes])
 
-    def server(self, name: str, routes: list[Route], pin: Pin) -> Sandbox:
+    def server(self, routes: list[Route], pin: Pin) -> Sandbox:
         sandbox = self._sandbox(routes, pin)
-        cache = str(self.layout.cache / name)
+        cache = str(self.layout.cache / self.name)
         env = {"HOME": cache, "XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": f"{cache}/cuda", **sandbox.env}
-        env["XDG_CONFIG_HOME"] = str(self.layout.model_state(name))
+        env["XDG_CONFIG_HOME"] = str(self.layout.model_state(self.name))
         service = sorted(sandbox.service, key=lambda directive: directive[0])
         return replace(sandbox, env=dict(sorted(env.items())), service=service)
 

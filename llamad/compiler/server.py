@@ -111,7 +111,7 @@ class ServerCompilation(Compilation):
         if errors(self.problems):
             return None
         ini, words = carry(in_order(arguments), build)
-        sandbox = self.sandboxes.server(config.name, self.files.routes + shared, pin)
+        sandbox = self.sandboxes.server(self.files.routes + shared, pin)
         process = Process([*self.command, *words], ini, sandbox, mlock, secrets.credentials, secrets.env)
         written = {key: entry.key for key, entry in asked.items() if entry.source is config.source}
         self.facts = Facts(build, self.program_under(pinning.NONE), given | own, written)

@@ -67,9 +67,9 @@ class WorkerCompilation(Compilation):
         if self.config["binary"] and os.path.basename(binary[0]) not in ("llama-server", "llama"):
             return binary
         written = self.files.absolute(binary[0], self.config.entry("binary")) if "/" in binary[0] else None
-        beside = written or shutil.which(binary[0], path=self.search_path)
+        beside = written or shutil.which(binary[0], path=self.layout.search_path)
         folders = [os.path.dirname(os.path.realpath(beside))] if beside else []
-        folders += [] if written else [*self.search_path.split(":"), *glob.glob(_DEBIAN_FOLDERS)]
+        folders += [] if written else [*self.layout.search_path.split(":"), *glob.glob(_DEBIAN_FOLDERS)]
         for path in (os.path.join(folder, name) for folder in folders for name in _PROGRAMS):
             if os.path.isfile(path):
                 return [path]
@@ -94,7 +94,7 @@ class WorkerCompilation(Compilation):
             words += ["--device", ",".join(pin.names) or "CPU"]
         endpoint = Endpoint(config["host"], config["port"], is_worker=True)
         argv = [*self.command, "--host", endpoint.host, "--port", str(endpoint.port), *words]
-        process = Process(argv, [], self.sandboxes.server(config.name, self.files.routes, pin), False, {}, {})
+        process = Process(argv, [], self.sandboxes.server(self.files.routes, pin), False, {}, {})
         return replace(
             self.launch(options.digest(config, wishes, Secrets()), process, endpoint),
             gpus=cards,

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from llamad.problems import Invalid
 
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_LIBRARIES = 500
 # Loaded by name at run time from beside a library of the same family, so no header lists them.
 _FAMILIES = ("libggml", "libmkl_", "libnvrtc", "libhsa-", "libur_")
@@ -20,10 +19,13 @@ _SYSTEM_FOLDERS = ("/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64
 Stamp = tuple[int, int, int, int]
 
 
-def stamp(path: str) -> Stamp:
+def stamp_of(status: os.stat_result) -> Stamp:
     """Changes whenever the file does."""
-    status = os.stat(path)
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stamp(path: str) -> Stamp:
+    return stamp_of(os.stat(path))
 
 
 def stamp_if_any(path: str) -> Stamp | None:
@@ -80,7 +82,10 @@ def find_libraries(program: str, library_path: str) -> Libraries:
     queue: list[tuple[str, list[str]]] = [(program, [])]
 
     def add(path: str, asker: str, search: list[str]) -> None:
-        if path not in found.files and len(found.files) < MAX_LIBRARIES and _read_elf(path):
+        if path not in found.files and _read_elf(path):
+            if len(found.files) >= MAX_LIBRARIES:
+                message = f"{program} comes with more libraries than the limit of {MAX_LIBRARIES}"
+                raise Invalid(message, "keep each build in a folder of its own")
             found.files[path] = asker
             queue.append((path, search))
 

@@ -8,6 +8,7 @@ from llamad.plan.launch import Launch, Sandbox
 
 ENV_FILE = "environment"
 REFUSAL = "[Service]\nExecStartPre=/usr/lib/llamad/hook refuse %i\n"
+_SPECIFIER = "%[%A-Za-z]"
 Directive = tuple[str, str]
 
 
@@ -56,6 +57,16 @@ def sandbox_directives(sandbox: Sandbox, identity: str) -> list[Directive]:
     if not sandbox.devices and not any(name == "DeviceAllow" for name, _ in sandbox.service):
         found.append(("PrivateDevices", "yes"))
     return found
+
+
+def without_specifiers(directives: list[Directive], model: str) -> list[Directive]:
+    """For a transient unit, in which systemd expands none. It goes without a directive that needs more than %i."""
+    known = {"%i": model, "%%": "%"}
+    return [
+        (name, re.sub(_SPECIFIER, lambda found: known[found[0]], value))
+        for name, value in directives
+        if known.keys() >= set(re.findall(_SPECIFIER, value))
+    ]
 
 
 def drop_in(launch: Launch, layout: Layout) -> str:

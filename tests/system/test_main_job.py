@@ -166,6 +166,7 @@ def test_service_directives_are_checked_and_applied(host):
     report = host.run("llamad check").stdout
     assert "qwen.toml:3: error: `CPUAfinity` is not" in report and "did you mean `CPUAffinity`?" in report
     assert "qwen.toml:4: error: systemd says" in report and "2 errors" in report
-    host.configure("qwen", '[service]\nCPUAffinity = "0"\nNice = 5\nMemoryMax = "80%"\n')
-    host.sh("llamad start qwen")
+    specifiers = 'EnvironmentFile = "/srv/%i.env"\nBindReadOnlyPaths = "%E/hostname"\n'
+    host.configure("qwen", f'[service]\nCPUAffinity = "0"\nNice = 5\nMemoryMax = "80%"\n{specifiers}')
+    host.sh("touch /srv/qwen.env /etc/hostname; llamad start qwen")
     assert host.sh(f"ps -o ni= -p {host.pid_of('qwen')}").strip() == "5"

@@ -21,6 +21,12 @@ def test_install_boot_upgrade_remove_purge(fresh, suite):
     assert "No models yet" in host.sh("llamad-top")
     host.sh("cd /usr/share/man; ls man1/llamad.1.gz man1/llamad-top.1.gz man5/llamad.toml.5.gz")
 
+    # A path that some versions of systemd cannot bind is refused on those.
+    host.sh(f"""ln -s {MODEL} "/home/alice/bob's.gguf" """)
+    added = host.run("""llamad add bob "/home/alice/bob's.gguf" -- -c 512""")
+    assert ("take the ' out of its path" in added.stdout) == (suite == "trixie") == bool(added.returncode)
+    host.sh("if rm /etc/llamad/bob.toml; then systemctl reload llamad; fi")
+
     # A disk that nothing but the model asks for.
     host.sh(f"mkdir -p /var/disk /mnt/disk; cp {MODEL} /var/disk/m.gguf")
     host.sh("echo '/var/disk /mnt/disk none bind,noauto' >>/etc/fstab; systemctl daemon-reload")

@@ -2,10 +2,12 @@
 
 import os
 import re
+import shutil
 
 import pytest
 
 from demo import downloads
+from llamad.engine.program import MAX_LIBRARIES
 from tests.support import models
 
 
@@ -125,3 +127,12 @@ def test_exit_status(pit):
     assert pit.llamad("frobnicate").returncode == 2
     done = pit.llamad("check", "--config-dir", pit.root / "absent")
     assert (done.returncode, "cannot read" in done.stderr) == (1, True)
+
+
+def test_too_many_libraries_are_refused(pit):
+    (pit.root / "bin").mkdir()
+    program = shutil.copy(shutil.which("true"), pit.root / "bin/llama-server")
+    for number in range(MAX_LIBRARIES + 1):
+        os.link(program, pit.root / f"bin/libggml-{number}.so")
+    pit.write("crowded", f'binary = "{program}"\n')
+    assert "more libraries than the limit of 500" in pit.check().stdout
