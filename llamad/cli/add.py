@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     caller.create(folder.files(layout.config))
     print(*map(printable, f"# {path}\n{tomli_w.dumps(table)}".splitlines()), "", sep="\n")
     with contextlib.suppress(Unreachable, CallError), Client(timeout=30) as client:
-        client.call("Reload")  # so that the next command finds it
+        client.call("Reload", name=name)  # so that the next command finds it
     request = checked.requests[name]
     fits = not request.demand or fit.show(layout, request) == 0
     print(f"\n{'Next' if fits else f'Change it with `llamad edit {name}`, or try it as it is'}:")

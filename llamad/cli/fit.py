@@ -29,7 +29,7 @@ from llamad.plan import ledger, pinning
 from llamad.plan.cards import NATIVE, Card, Offer
 from llamad.plan.launch import Sandbox
 from llamad.plan.ledger import Holding, Pools
-from llamad.plan.placement import Request
+from llamad.plan.placement import Request, cards_of
 from llamad.problems import Invalid, errors
 
 
@@ -42,8 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def show(layout: Layout, request: Request, *, as_json: bool = False) -> int:
     enabled = [request if other.name == request.name else other for other in _enabled(layout)]
-    cards = {card.id: card for asker in (request, *enabled) for card in asker.cards}
-    found = report(request, enabled, ledger.without(_pools(list(cards.values())), [request.name]))
+    found = report(request, enabled, ledger.without(_pools(cards_of([request, *enabled])), [request.name]))
     print(json.dumps(found, indent=2) if as_json else describe(found))
     return 0 if found["fits"] else 1
 

@@ -8,8 +8,6 @@ from llamad.control import text
 from llamad.control.client import Client, Unreachable
 from llamad.control.types import GpuStatus, ModelStatus
 
-_BACKENDS = {"nvidia": "CUDA", "amd": "ROCm", "intel": "SYCL"}
-
 
 def run(arguments: argparse.Namespace) -> int:
     gpus, models = _read()
@@ -54,7 +52,9 @@ def _numbering(gpus: list[GpuStatus]) -> list[str]:
     vendors = dict.fromkeys(gpu["vendor"] for gpu in counted)
     lines = [f"{gpu['name']} has no index; name it in `gpu`" for gpu in gpus if gpu["index"] is None]
     for vendor in vendors if len(vendors) > 1 else []:
+        from llamad.plan.cards import NATIVE  # slow to import, and seldom needed
+
         own = [gpu["name"] for gpu in counted if gpu["vendor"] == vendor]
         listed = ", ".join(f"{index} is {name}" for index, name in enumerate(own))
-        lines.append(f"A build with only {_BACKENDS[vendor]} counts its own cards: {listed}")
+        lines.append(f"A build with only {NATIVE[vendor]} counts its own cards: {listed}")
     return lines

@@ -61,6 +61,10 @@ class HostConfig:
         return cls.of(Source.read(path) if os.path.lexists(path) else Source(path, ""))
 
     @classmethod
+    def parse(cls, folder: Path, text: str) -> "HostConfig":
+        return cls.of(Source.parse(folder / HOST_FILE, text))
+
+    @classmethod
     def of(cls, source: Source) -> "HostConfig":
         problems = list(source.syntax_errors)
         defaults = Layer()

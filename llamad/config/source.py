@@ -15,7 +15,8 @@ from llamad.problems import Invalid, Problem, without_passwords
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
-SECRET_NAME = re.compile(r"(?i)(key|token|secret|password|hft)$")
+SECRET_ENDINGS = "key|token|secret|password|hft"
+SECRET_NAME = re.compile(f"(?i)({SECRET_ENDINGS})$")
 
 # Just enough of TOML to see where a statement ends. tomllib does the parsing but keeps no positions.
 _TOKEN = re.compile(

@@ -14,7 +14,6 @@ from llamad.daemon.scheduler import PAUSED, Scheduler
 from llamad.daemon.state import BEING_TUNED, Model, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.workers import Workers
-from llamad.engine.failures import is_permanent
 from llamad.plan.launch import Launch
 from llamad.problems import Invalid, did_you_mean, summary
 
@@ -168,7 +167,7 @@ class Admission:
         cause = await model.cause() or "it crashed"
         is_stable = last.loaded_at and time.monotonic() - last.loaded_at > _STABLE_SECONDS
         model.crashes = 1 if is_stable else model.crashes + 1
-        if not last.loaded_at and (is_permanent(cause) or model.crashes >= _MAX_CRASHED_LOADS):
+        if not last.loaded_at and (last.would_fail_again or model.crashes >= _MAX_CRASHED_LOADS):
             raise Invalid(cause)
         if model.crashes > 1:
             wait = min(2 ** min(model.crashes - 2, 10), _MAX_BACKOFF_SECONDS)

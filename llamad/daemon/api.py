@@ -108,9 +108,9 @@ class ControlApi:
         started, failed = ([name for name, worked in results.items() if worked == wanted] for wanted in (True, False))
         return {"started": started, "failed": failed, "paused": bool(self._state.paused)}
 
-    async def reload(self, peer: Peer) -> Reply:
+    async def reload(self, peer: Peer, name: str = "") -> Reply:
         self._access.authorize(peer)
-        await asyncio.shield(spawn(self._sync.rescan(afresh=True)))
+        await asyncio.shield(spawn(self._sync.rescan(afresh=True, only=name or None)))
         return {}
 
     async def logs(

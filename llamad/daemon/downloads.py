@@ -28,14 +28,19 @@ class Downloads:
         """Says why it failed. It joins a download that is under way, and leaves that running when it is cancelled."""
         if wanted not in self._jobs:
             self._jobs[wanted] = spawn(self._fetch(wanted, env))
-        return await asyncio.shield(self._jobs[wanted])
+        error = await asyncio.shield(self._jobs[wanted])
+        for model in list(self._state.models.values()):
+            if (
+                lacking := model.undownloaded and model.undownloaded.download
+            ) and lacking.repository == wanted.repository:
+                await self._sync.compile_again(model)
+        return error
 
     async def provide(self, model: Model) -> None:
         """What its file names, if that is not here yet. A failure becomes the model's problem."""
         while (launch := model.undownloaded) and launch.download:
             model.download_fault = None
             error = await self.fetch(launch.download, launch.env)
-            await self._sync.compile_again(model)
             if model.undownloaded and model.undownloaded.digest == launch.digest:  # else it was edited meanwhile
                 model.download_fault = (launch.digest, f"cannot download {launch.download}: {error or 'try again'}")
                 return self._state.notify()
@@ -45,11 +50,12 @@ class Downloads:
         """A start waits only if it has no earlier version to run meanwhile."""
         if model.launch and model.launch.download:
             await self.provide(model)
-        elif model.undownloaded and not self.is_fetching(model):
-            spawn(self.provide(model))
+        else:
+            self.provide_meanwhile(model)
 
-    def is_fetching(self, model: Model) -> bool:
-        return bool(model.undownloaded and model.undownloaded.download in self._jobs)
+    def provide_meanwhile(self, model: Model) -> None:
+        if model.undownloaded and model.undownloaded.download not in self._jobs:
+            spawn(self.provide(model))
 
     async def remove(self, wanted: Wanted, *, whole: bool) -> str | None:
         """One download, or the whole repository. Says why it failed."""
@@ -72,9 +78,6 @@ class Downloads:
             log.error("cannot download %s: %s", wanted, error)
         else:
             log.info("downloaded %s", wanted)
-            for model in self._state.models.values():
-                if model.undownloaded:
-                    spawn(self._sync.compile_again(model))
         return error
 
     async def _work(self, task: str, wanted: Wanted, env: Mapping[str, str]) -> str | None:

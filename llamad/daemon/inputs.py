@@ -30,8 +30,8 @@ class Inputs:
             for model in self._state.models.values():
                 if model.config and not model.compiling and (model.run or model.deferred or errors(model.problems)):
                     if model.current and model.undownloaded:
-                        if not (model.download_problem() or self._downloads.is_fetching(model)):
-                            spawn(self._downloads.provide(model))
+                        if not model.download_problem():
+                            self._downloads.provide_meanwhile(model)
                     elif self._is_due(model):
                         self._changed(model)
                     elif model.compiled:

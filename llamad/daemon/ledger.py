@@ -19,7 +19,7 @@ from llamad.hardware.pools import Resident, read_pools
 from llamad.plan import ledger
 from llamad.plan.cards import Card, rank
 from llamad.plan.ledger import Pools
-from llamad.plan.placement import HOST, Placement, Request
+from llamad.plan.placement import HOST, Placement, Request, cards_of
 from llamad.plan.room import Room, within_limit
 from llamad.problems import Invalid
 
@@ -79,8 +79,7 @@ class Ledger:
         if not wants:
             return Room({}, [], {}, [])
         planned, requests = self._planned(), {model.name: model.request for model in wants}
-        cards = {card.id: card for asker in (*requests.values(), *planned) if asker for card in asker.cards}
-        pools = self._once_released(await self.pools(list(cards.values())))
+        pools = self._once_released(await self.pools(cards_of([*requests.values(), *planned])))
         seen = {
             model.name: self._as_seen_by(model, pools, on_demand=model.on_demand or not model.unit.queued)
             for model in wants
@@ -102,9 +101,7 @@ class Ledger:
 
     async def cards(self) -> list[Card]:
         """With what only a binary could tell: the size of an Intel card, and devices that are on no bus."""
-        asked = {
-            card.id: card for model in self._state.models.values() if model.request for card in model.request.cards
-        }
+        asked = {card.id: card for card in cards_of(model.request for model in self._state.models.values())}
         found = [
             replace(card, total=card.total or asked.get(card.id, card).total) for card in await in_thread(MACHINE.cards)
         ]
@@ -155,8 +152,7 @@ class Ledger:
         while request := model.request:
             changed = self._state.next_change()
             enabled = self._planned()
-            cards = {card.id: card for asker in (request, *enabled) for card in asker.cards}
-            pools = self._as_seen_by(model, await self.pools(list(cards.values())), on_demand=model.on_demand)
+            pools = self._as_seen_by(model, await self.pools(cards_of([request, *enabled])), on_demand=model.on_demand)
             coming = {other.name for other in self.enabled() if other.unit.queued}
             placement = ledger.decide(request, enabled, pools, coming)
             settled = self._once_settled(pools)

@@ -171,7 +171,11 @@ class Lifecycle:
             cause = f"it could not be set up to run; see `llamad logs {model.name}`, and check `user` and [service]"
         else:
             output = [] if run and run.loaded_at else await self._runner.output(model.name, unit.invocation)
-            cause = failures.explain(model.name, unit.status, output, oom_killed=unit.result == "oom-kill")
+            cause, is_permanent = failures.explain(
+                model.name, unit.status, output, oom_killed=unit.result == "oom-kill"
+            )
+            if run:
+                run.would_fail_again = is_permanent
             if cause == failures.OUT_OF_MEMORY and run and self._ledger.distrust(model, run):
                 cause = "it ran out of memory that llamad had thought enough; start it again, and llama.cpp will fit it"
         log.error("%s: failed: %s", model.name, cause)

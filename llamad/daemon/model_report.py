@@ -105,12 +105,7 @@ def _progress(model: Model) -> float | None:
 
 
 def _state_word(model: Model, sample: Sample, *, slow: bool) -> str:
-    phase = model.unit.phase
-    if model.launch and model.launch.remote and not model.alive:
-        return "remote"
-    if phase is Phase.RUNNING:
-        working = any(slot.phase != "idle" for slot in sample.slots) if sample.slots else sample.running
-        return "asleep" if sample.asleep else "busy" if working or slow else "idle"
-    if phase is Phase.STOPPING and model.unit.result != "success":
-        return Phase.FAILED.value
-    return "invalid" if phase is Phase.STOPPED and not model.launch and model.problem() else phase.value
+    if model.unit.phase is not Phase.RUNNING:
+        return model.state_word
+    working = any(slot.phase != "idle" for slot in sample.slots) if sample.slots else sample.running
+    return "asleep" if sample.asleep else "busy" if working or slow else model.state_word

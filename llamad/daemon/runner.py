@@ -9,9 +9,11 @@ Verb = Literal["start", "stop", "restart"]
 
 
 class Phase(Enum):
+    """Each with its word in the status."""
+
     STOPPED = "stopped"
     STARTING = "loading"
-    RUNNING = "running"
+    RUNNING = "idle"
     STOPPING = "draining"
     FAILED = "failed"
 

@@ -145,16 +145,7 @@ class Sessions:
         return Lease(id=next(self._ids), mode=mode, admits=admits, endpoint=list(endpoint))
 
     def _states(self) -> dict[str, str]:
-        states = {}
-        for model in self._state.listed():
-            word = model.unit.phase.value if model.launch or model.alive else "invalid"
-            if model.launch and model.launch.remote:
-                word = "remote"
-            elif model.unit.phase is Phase.RUNNING:
-                word = "idle"  # the gateway knows when it is busy
-            if word != Phase.STOPPED.value:
-                states[model.name] = word
-        return states
+        return {model.name: word for model in self._state.listed() if (word := model.state_word) != Phase.STOPPED.value}
 
     def _table(self) -> Table:
         """The same object for as long as what it is made from stays the same."""

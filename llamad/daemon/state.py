@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llamad.compiler.model import Compiled
 from llamad.compiler.serving import GatewaySettings
-from llamad.config.folder import HOST_FILE, HostConfig
+from llamad.config.folder import HostConfig
 from llamad.config.model import ModelConfig
 from llamad.config.source import Source
 from llamad.control.types import Download
@@ -46,6 +46,7 @@ class Run:
     warning: str | None = None
     stopped_on_purpose: bool = False
     hung: bool = False
+    would_fail_again: bool = False
     lost_worker: str | None = None
     measured: dict[str, int] = field(default_factory=dict)  # bytes on each card, once it had loaded
     spill: str | None = None
@@ -121,6 +122,16 @@ class Model:
         launch = self.compiled.launch if self.compiled else None
         return launch if launch and launch.download else None
 
+    @property
+    def state_word(self) -> str:
+        """One that runs is "idle" here: whoever sees its requests knows when it is busy or asleep."""
+        phase = self.unit.phase
+        if self.launch and self.launch.remote and not self.alive:
+            return "remote"
+        if phase is Phase.STOPPING and self.unit.result != "success":
+            return Phase.FAILED.value
+        return "invalid" if phase is Phase.STOPPED and not self.launch and self.problem() else phase.value
+
     def download_problem(self) -> str | None:
         digest, fault = self.download_fault or ("", None)
         return fault if self.undownloaded and self.undownloaded.digest == digest else None
@@ -168,7 +179,7 @@ class State:
         self.layout = layout
         self.models: dict[str, Model] = {}
         self.problems: list[Problem] = []  # of the folder and of llamad.toml
-        self.host = HostConfig.of(Source.parse(layout.config / HOST_FILE, Source.read(layout.last_good_host_file).text))
+        self.host = HostConfig.parse(layout.config, Source.read(layout.last_good_host_file).text)
         self.gateway = GatewaySettings([])
         self.listening: list[Endpoint] | None = None  # until that has been tried
         self.gateway_problem: str | None = None

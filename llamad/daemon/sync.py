@@ -44,9 +44,6 @@ class Sync:
         self._host_gone_at: float | None = None
         self._key_problems: list[Problem] = []
 
-    def _host_of(self, text: str) -> HostConfig:
-        return HostConfig.of(Source.parse(self._layout.config / HOST_FILE, text))
-
     async def rescan(self, touched: Set[str] = frozenset(), *, afresh: bool = False, only: str | None = None) -> None:
         """Apply changes to the TOML files and to the touched paths. Afresh, look again at every model's files."""
         async with self._reading:
@@ -186,7 +183,7 @@ class Sync:
                 return compiled, None
             text, host_text = last_good.texts
             source = Source.parse(Path(last_good.source), text)
-            settings = ModelConfig.read(model.name, source, self._host_of(host_text).defaults)
+            settings = ModelConfig.read(model.name, source, HostConfig.parse(self._layout.config, host_text).defaults)
             kept = compile_model(settings, self._layout, self._probes, placements)
             both = replace(
                 compiled,

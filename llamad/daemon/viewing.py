@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator
 
 from llamad.compiler.access import READ, SEARCH, Account, trace
+from llamad.config.source import SECRET_ENDINGS
 from llamad.control.types import File
 from llamad.daemon.runner import Runner
 from llamad.daemon.state import Model
@@ -20,7 +21,7 @@ _TAIL_LINES = 200
 _HIDDEN = "(hidden)"
 # Up to the next key or table, since a list or a string may run over several lines.
 _SECRET = re.compile(
-    r"""(?imsx) ( (?:key|token|secret|password|hft) ["']? [ \t]* = [ \t]* )
+    rf"""(?imsx) ( (?:{SECRET_ENDINGS}) ["']? [ \t]* = [ \t]* )
     .*? (?= \n [ \t]* (?: \[\w | [\w"'.-]+ [ \t]* = [^=\n] ) | \s*\Z )"""
 )
 _WITHHELD = "Its verbose log holds prompts, so it is not shown here. Use `llamad logs`."

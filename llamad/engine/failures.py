@@ -2,9 +2,11 @@
 
 import re
 import signal
+from typing import NamedTuple
 
 OUT_OF_MEMORY = "it ran out of memory while loading; lower ctx-size or n-gpu-layers, or stop another model"
 HOW_TO_GET_RPC = "build llama.cpp with -DGGML_RPC=ON, or on Debian testing install libggml0-backend-rpc"
+_LOST_WORKER = "it lost a worker"
 # The first that matches wins, so causes stand above their consequences.
 _CAUSES = [
     (
@@ -26,10 +28,10 @@ _CAUSES = [
     (r"(?i)failed to find RPC backend", f"this build has no RPC backend; {HOW_TO_GET_RPC}"),
     (r"Failed to create server socket", "its address is in use or not on this machine; change `port` or `host`"),
     (r"RPC server version mismatch", "its worker runs another version of llama.cpp; use one version on both machines"),
-    (r"Remote RPC server crashed", "it lost a worker"),
+    (r"Remote RPC server crashed", _LOST_WORKER),
     (r"no backends are loaded", "it found none of its libggml backends; keep them beside the binary"),
     (
-        r"failed to open GGUF file '(.*?)'",
+        r"failed to open GGUF file '(.*)'",
         "it could not open {0}; run `llamad check`",
     ),
     (r"error loading model(?: \w+)?: (.*)", "the model did not load ({0}); check the file, or use a newer llama.cpp"),
@@ -45,6 +47,11 @@ _SIGNALS = {
 LOCK_FAILED = "failed to mlock"
 
 
+class Failure(NamedTuple):
+    cause: str
+    is_permanent: bool = True  # another load would only end so again
+
+
 def cause_in(output: list[str]) -> str | None:
     for pattern, sentence in _CAUSES:
         for line in output:
@@ -53,22 +60,17 @@ def cause_in(output: list[str]) -> str | None:
     return None
 
 
-def is_permanent(cause: str) -> bool:
-    """Whether a load that ended this way would only end so again. A bare signal or a stall may not."""
-    return not cause.startswith(("it crashed", "it was killed", "it lost a worker", "its load made no progress"))
-
-
-def explain(name: str, status: int, output: list[str], *, oom_killed: bool = False) -> str:
+def explain(name: str, status: int, output: list[str], *, oom_killed: bool = False) -> Failure:
     """status is an exit code, or minus a signal. Pass no output once it has served: that may hold prompts."""
     if oom_killed:
-        return "the kernel's OOM killer ended it; lower ctx-size or cache-ram, or stop another model"
+        return Failure("the kernel's OOM killer ended it; lower ctx-size or cache-ram, or stop another model")
     if cause := cause_in(output):
-        return cause
+        return Failure(cause, cause != _LOST_WORKER)
     see = f"see `llamad logs {name}`"
     if status < 0:
         known = next((item for item in signal.Signals if item == -status), None)
         if known in _SIGNALS:
-            return _SIGNALS[known]
-        return f"it crashed ({known.name if known else f'signal {-status}'}); {see}"
+            return Failure(_SIGNALS[known], known != signal.SIGKILL)
+        return Failure(f"it crashed ({known.name if known else f'signal {-status}'}); {see}", False)
     last = next((line for line in reversed(output) if re.search(r"(?i)error|fail| E ", line)), "")
-    return f"it exited with status {status}" + (f" after saying: {last.strip()[:200]}" if last else "") + f"; {see}"
+    return Failure(f"it exited with status {status}{f' after saying: {last.strip()[:200]}' * bool(last)}; {see}")

@@ -1,6 +1,7 @@
 """Brings a repository's files into the cache. huggingface_hub's own download throws a partial file away."""
 
 import hashlib
+import os
 import re
 import shutil
 import time
@@ -81,6 +82,8 @@ class _Transfer:
             if not _matches(self._part(path), *self._files[path]):
                 self._part(path).unlink(missing_ok=True)
                 raise Invalid(f"{path} arrived damaged", "try again")
+            with self._part(path).open("rb") as file:
+                os.fsync(file.fileno())  # after a power cut, no record may vouch for what never reached the disk
         for path in due:  # only now, so that an update never leaves old and new shards together
             self._part(path).replace(self._folder / path)
 

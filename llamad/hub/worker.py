@@ -12,6 +12,7 @@ from typing import Any
 from llamad.hub import cache
 from llamad.plan.wanted import Wanted
 from llamad.problems import Invalid
+from llamad.writing import write
 
 _NEWS_SECONDS = 0.2
 
@@ -53,11 +54,7 @@ def _pull(wanted: Wanted, root: Path) -> None:
             said_at = time.monotonic()
             _say(done=done, total=total)
 
-    cached, record = transfer.pull(wanted, root, progress), wanted.record(root)
-    record.parent.mkdir(exist_ok=True)
-    (draft := root / f".{record.name}.new").write_text(json.dumps(cached))
-    os.sync()  # after a power cut, a record must not vouch for files that never reached the disk
-    draft.replace(record)
+    write({wanted.record(root): (json.dumps(transfer.pull(wanted, root, progress)), 0o644)})
 
 
 def _remove(wanted: Wanted, root: Path, *, whole: bool) -> None:

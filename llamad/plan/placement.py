@@ -1,7 +1,7 @@
 """Where a model goes and with what context, given the room that there is."""
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -60,6 +60,10 @@ class Request:
     sure: bool = True
     basis: str = ""  # a placement holds for as long as this stays the same
     files: str = ""  # and what a launch taught, for as long as this does
+
+
+def cards_of(requests: Iterable[Request | None]) -> list[Card]:
+    return list({card.id: card for request in requests if request for card in request.cards}.values())
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 
 from llamad.daemon.hangs import is_stalled
 from llamad.engine.endpoint import Endpoint
-from llamad.engine.failures import explain, is_permanent
+from llamad.engine.failures import explain
 from llamad.engine.server import Server
 
 
@@ -27,12 +27,12 @@ from llamad.engine.server import Server
     ],
 )
 def test_a_failure_is_a_cause_and_a_fix(status, output, said, permanent):
-    sentence = explain("m", status, output)
-    assert (said in sentence, "; " in sentence, is_permanent(sentence)) == (True, True, permanent)
+    sentence, is_permanent = explain("m", status, output)
+    assert (said in sentence, "; " in sentence, is_permanent) == (True, True, permanent)
 
 
 def test_an_oom_kill_is_named():
-    assert "OOM killer ended it" in explain("m", -signal.SIGKILL, [], oom_killed=True)
+    assert "OOM killer ended it" in explain("m", -signal.SIGKILL, [], oom_killed=True).cause
 
 
 @pytest.mark.parametrize(("work", "stalled"), [("import time; time.sleep(60)", True), ("while True: pass", False)])
