@@ -73,7 +73,7 @@ class Libraries:
 
 def find_libraries(program: str, library_path: str) -> Libraries:
     """Reads ELF headers: ldd would run the program's loader as root."""
-    found = Libraries()
+    found, read_elf = Libraries(), functools.cache(_read_elf)  # most libraries ask for the same few
     home = os.path.dirname(program)
     nearby = [home, *(os.path.join(os.path.dirname(home), name) for name in ("lib", "lib64"))]
     nearby = [folder for folder in nearby if folder not in _SYSTEM_FOLDERS]
@@ -82,7 +82,7 @@ def find_libraries(program: str, library_path: str) -> Libraries:
     queue: list[tuple[str, list[str]]] = [(program, [])]
 
     def add(path: str, asker: str, search: list[str]) -> None:
-        if path not in found.files and _read_elf(path):
+        if path not in found.files and read_elf(path):
             if len(found.files) >= MAX_LIBRARIES:
                 message = f"{program} comes with more libraries than the limit of {MAX_LIBRARIES}"
                 raise Invalid(message, "keep each build in a folder of its own")
@@ -90,10 +90,10 @@ def find_libraries(program: str, library_path: str) -> Libraries:
             queue.append((path, search))
 
     # A wrapper script lists no libraries: take the server that it most likely runs.
-    if not _read_elf(program):
+    if not read_elf(program):
         add(os.path.join(home, "llama-server"), program, [])
     for path, inherited in queue:
-        elf = _read_elf(path) or _Elf([], [], None)
+        elf = read_elf(path) or _Elf([], [], None)
         origin = os.path.dirname(path)
         own = [os.path.normpath(re.sub(r"\$ORIGIN|\$\{ORIGIN\}", lambda _: origin, item)) for item in elf.folders]  # noqa: B023
         search = list(dict.fromkeys(folder for folder in [*own, *inherited] if folder.startswith("/")))
@@ -101,7 +101,7 @@ def find_libraries(program: str, library_path: str) -> Libraries:
             add(elf.interpreter, path, search)
         for name in elf.needed:
             for folder in [*given, *search, *nearby]:
-                if _read_elf(candidate := os.path.join(folder, name)):
+                if read_elf(candidate := os.path.join(folder, name)):
                     if folder not in (*given, *search, *found.unsearched):
                         found.unsearched.append(folder)
                     add(candidate, path, search)

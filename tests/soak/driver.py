@@ -23,7 +23,7 @@ CONFIG, CHATS, GATEWAY = Path("/etc/llamad"), ["a", "b", "c"], "llamad-gateway"
 WORDS = ["the", "harbour", "pilot", "lost", "a", "map", "of", "an", "old", "orchard", "near", "school", "and", "sang"]
 # How much each may grow from the first third of the second half to its last.
 SLACK = {"MiB": 2, "descriptors": 8, "threads": 6}
-began, counts, kills, failures, samples = time.monotonic(), Counter(), [], [], []
+began, counts, kills, failures, samples, kept = time.monotonic(), Counter(), [], [], [], []
 
 
 def sh(script):
@@ -83,6 +83,14 @@ def vanish(chance):
     counts["clients that vanished"] += 1
 
 
+def send_in_vain(_):
+    """A large body that waits for its model, and is then refused."""
+    connection = http.client.HTTPConnection("127.0.0.1", 9930, timeout=300)
+    with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
+        connection.request("POST", "/v1/completions", b'{"model": "manual", "prompt": "%s"}' % (b"a" * (40 << 20)))
+        counts[f"large bodies that got {connection.getresponse().status}"] += 1
+
+
 def edit(chance):
     more = chance.choice(["", "", f"# {chance.random()}\n", "no-such-option = 1\n", "not TOML\n"])
     configure(chance.choice(CHATS), chance.choice([6144, 6400, 6656]), more)
@@ -105,6 +113,7 @@ def kill(chance):
 
 
 def sample(_):
+    kept.append(kept_bytes() / 2**20)
     if elapsed() < SECONDS / 2 or not main_pid(GATEWAY):
         return
     found = {"disk MiB": int(sh("du -sck --exclude=contexts /var/lib/llamad /run/llamad").split()[-2]) / 1024}
@@ -113,8 +122,16 @@ def sample(_):
         found[f"{unit} MiB"] = int((folder / "status").read_text().split("VmRSS:")[1].split()[0]) / 1024
         found[f"{unit} descriptors"] = len(os.listdir(folder / "fd"))
         found[f"{unit} threads"] = len(os.listdir(folder / "task"))
-    kept = sh("du -sck /var/lib/llamad/*/contexts /run/llamad/contexts").split()[-2]
-    samples.append(found | {"kept contexts": int(kept) / 1024})
+    samples.append(found)
+
+
+def kept_bytes():
+    return sum(
+        map(
+            int,
+            sh("find /var/lib/llamad /run/llamad -type f -path '*/contexts/*' ! -name '*.TAG' -printf '%s '").split(),
+        )
+    )
 
 
 def repeat(seed, action, pause):
@@ -138,8 +155,10 @@ CONTEXT_LIMIT = 256
 for name in CHATS:
     configure(name)
 configure("e", more='embeddings = true\npooling = "mean"\n')
+(CONFIG / "manual.toml").write_text(f'model = "{MODEL}"\non-demand = false\n')
 sh("systemctl reload llamad; tmux new-session -d -x 160 -y 50 llamad-top")
 parts = [(converse, 1), (converse, 1), (ask_briefly, 3), (vanish, 5), (edit, 20), (view, 4), (kill, 25), (sample, 5)]
+parts.append((send_in_vain, 30))
 threads = [threading.Thread(target=repeat, args=(seed, *part)) for seed, part in enumerate(parts)]
 for thread in threads:
     thread.start()
@@ -148,17 +167,22 @@ for thread in threads:
 
 faults = [failure for failure in failures if not was_on_a_killed_process(*failure)]
 counts["starts"] = int(sh("journalctl -q -u llamad | grep -c ': starting'"))
-counts["contexts reused"] = sum(
-    model["counters"]["contexts_reused"] for model in json.loads(sh("llamad status --json"))["models"]
-)
+time.sleep(5)  # for a save that is under way
+models = json.loads(sh("llamad status --json"))["models"]
+counts["contexts reused"] = sum(model["counters"]["contexts_reused"] for model in models)
+counts["MiB of contexts written"] = sum(model["counters"]["context_bytes_written"] for model in models) >> 20
 print(", ".join(f"{count} {what}" for what, count in counts.items()))
 print(f"{len(failures) - len(faults)} requests failed on a killed process, and {len(faults)} otherwise")
 third = len(samples) // 3
 for what in samples[0]:
     early, late = (median(each[what] for each in part) for part in (samples[:third], samples[-third:]))
     print(f"{what}: {early:.1f}, then {late:.1f}")
-    if late > (CONTEXT_LIMIT if what == "kept contexts" else early + SLACK[what.split()[-1]]):
+    if late > early + SLACK[what.split()[-1]]:
         faults.append(f"{what} grew")
+stray = kept_bytes() - sum(model["kept_bytes"] for model in models)
+print(f"kept contexts: at most {max(kept):.0f} MiB of {CONTEXT_LIMIT}, and {stray} bytes that the daemon does not know")
+if max(kept) > CONTEXT_LIMIT or stray:
+    faults.append("the kept contexts are out of bounds")
 if "all is well" not in (screen := sh("tmux capture-pane -p")) and "problem" not in screen:
     faults.append(f"the dashboard shows {screen}")
 faults += sh("journalctl -q -u llamad -u llamad-gateway | grep -A12 -e Traceback -e 'internal error'").splitlines()
