@@ -38,7 +38,7 @@ def own_server() -> str | None:
 def create(files: dict[Path, tuple[str, int]]) -> None:
     """Each with its mode. It overwrites nothing, and writes nothing if one is in the way."""
     if taken := [str(path) for path in files if os.path.lexists(path)]:
-        raise Invalid(f"{', '.join(taken)} exists already, so nothing was written", "rename it, or choose another name")
+        raise Invalid(f"{taken[-1]} exists already, so nothing was written", "rename it, or choose another name")
     with writing():
         for path, (text, mode) in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)

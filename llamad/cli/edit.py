@@ -56,7 +56,7 @@ def _edit_until_good(draft: Path, start: bytes, path: Path, layout: Layout) -> s
     editor = editor or shutil.which("editor") or "vi"
     while True:
         if subprocess.run(["sh", "-c", f'{editor} "$1"', "sh", draft], check=False).returncode:
-            raise Invalid(f"the editor ({editor}) failed")
+            raise Invalid(f"the editor ({editor}) failed", "EDITOR names another")
         if draft.read_bytes() == start:
             return None
         found = review(layout, [Source.parse(path, read_text(draft))])

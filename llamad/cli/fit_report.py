@@ -72,7 +72,7 @@ def report(request: Request, enabled: list[Request], pools: Pools) -> Report:
         architecture=demand.shape.architecture,
         fits=fits,
         sure=request.sure,
-        context_size=(demand.context or 0) // demand.streams,
+        context_size=demand.for_one_request((demand.context or 0) // demand.streams),
         largest_context_size=advice.largest_context(request, demand, room),
         trained_context_size=demand.shape.trained,
         slots=demand.slots,

@@ -10,7 +10,7 @@ from llamad.daemon.generator import Generator
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.runner import Phase, Runner
-from llamad.daemon.scheduler import PAUSED, Scheduler
+from llamad.daemon.scheduler import Scheduler
 from llamad.daemon.state import BEING_TUNED, Model, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.workers import Workers
@@ -108,8 +108,8 @@ class Admission:
             if peer is not model and peer.compiled and peer.compiled.card_late:
                 await self._sync.compile_again(peer)  # its card may have come with ours
         await self._scheduler.make_room(model)
-        if self._state.paused:
-            raise Invalid(PAUSED)
+        if reason := self._state.why_nothing_starts():
+            raise Invalid(reason)
         launch = model.launch
         placement = await self._ledger.reserve(model)
         if not launch or model.launch != launch or not placement or placement == launch.placement:

@@ -12,7 +12,6 @@ from llamad.daemon.generator import Generator
 from llamad.daemon.pause import Pause
 from llamad.daemon.report import Report
 from llamad.daemon.runner import Runner, RunnerError, Verb
-from llamad.daemon.scheduler import PAUSED
 from llamad.daemon.state import State
 from llamad.daemon.sync import Sync
 from llamad.daemon.tasks import in_thread, spawn
@@ -85,8 +84,8 @@ class ControlApi:
         if verb == "stop":
             self._pause.forget(name)
         else:
-            if self._state.paused:
-                raise failed(name, PAUSED)
+            if refusal := self._state.why_nothing_starts():
+                raise failed(name, refusal)
             self._state.set_kind(model, on_demand=False)
         try:
             if await self._runner.command(verb, name):

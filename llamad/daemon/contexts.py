@@ -118,7 +118,7 @@ class Contexts:
         for saved in self._store.of(model.name):
             if saved.build != build:
                 self._store.drop(saved)
-        context = (launch.placement and launch.placement.context) or 0
+        context = (demand and demand.context) or (launch.placement and launch.placement.context) or 0
         for saved in reversed([saved for saved in self._store.of(model.name) if saved.key == key]):
             rank = len(stay.restored)
             # Slots that share one cache need room in it for the request that is coming.

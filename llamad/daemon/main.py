@@ -150,7 +150,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     if not layout.systemd:
         log.info("stopping once the models are idle; press Ctrl-C again to stop at once")
         loop.add_signal_handler(signal.SIGINT, os._exit, 130)
-    state.paused |= set() if layout.systemd else {"exit"}  # no request starts a model any more
+    state.is_exiting = not layout.systemd
     await runner.close()
     await doors.close()
     for saved in [] if layout.systemd else list(store.saved):  # nothing would be left to delete them in time

@@ -122,7 +122,7 @@ class OnDemand:
 
     def last_words(self, model: Model) -> asyncio.Task[None] | None:
         """What a model that is restarting for an edit, or pausing, has to do once it is idle."""
-        will_return = (model.acting_on or model.is_tuned or self._state.paused) and "exit" not in self._state.paused
+        will_return = (model.acting_on or model.is_tuned or self._state.paused) and not self._state.is_exiting
         if not ((run := model.current) and run.launch.serving.context_key and will_return):
             return None
         if model not in self._last_words or self._last_words[model][0] is not run:

@@ -19,7 +19,6 @@ from llamad.plan.schedule import Plan, Rules, Seat, Stage, schedule
 
 log = logging.getLogger(__name__)
 
-PAUSED = "llamad is paused; `llamad resume` ends that"
 # A start that is held up for longer than this, as by a port in TIME_WAIT, no longer holds up the others.
 _ADMITTING_SECONDS = 2
 _RECONNECT_SECONDS = 1
@@ -86,9 +85,9 @@ class Scheduler:
                 sessions.refuse(name, 503, MOVED, f"{name} is served by another machine now; try again")
             elif known[name].unit.queued and (problem := known[name].worker_problem):  # that start could wait for days
                 sessions.refuse(name, 503, "model_failed", f"{name} cannot start: {problem}")
-        if state.paused:
+        if reason := state.why_nothing_starts():
             for name in sessions.wanted():
-                sessions.refuse(name, 503, "paused", PAUSED)
+                sessions.refuse(name, 503, "paused", reason)
             for _, cleared in self._asking.values():
                 cleared.set()
             sessions.set_modes({})

@@ -184,9 +184,15 @@ class State:
         self.listening: list[Endpoint] | None = None  # until that has been tried
         self.gateway_problem: str | None = None
         self.paused: set[str] = set()  # the reasons
+        self.is_exiting = False  # and its models with it
         self.downloads: dict[Wanted, Download] = {}
         self.workers_down: set[str] = set()
         self._changed = asyncio.Event()
+
+    def why_nothing_starts(self) -> str | None:
+        if self.is_exiting:
+            return "llamad is stopping"
+        return "llamad is paused; `llamad resume` ends that" if self.paused else None
 
     def gateway_url(self) -> str | None:
         places = self.gateway.listen if self.listening is None else self.listening

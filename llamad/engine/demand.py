@@ -23,6 +23,7 @@ _NOT_FOLLOWED = (
     "rpc", "override-kv", "n-cpu-ffn", "moe-cache-mib", "kv-unified-per-slot", "hf-repo-draft", "mmproj", "mmproj-url",
     "device-draft", "override-tensor-draft", "cpu-moe-draft", "n-cpu-moe-draft", "shard",
 )  # fmt: skip
+_STRETCHING = ("rope-scale", "rope-freq-scale", "yarn-orig-ctx")
 Files = Mapping[str, list[tuple[Header, ...]]]  # by option: the shards of each GGUF that it names
 
 
@@ -32,6 +33,7 @@ class Demand:
 
     shape: Shape
     context: int | None = None  # of all slots together
+    longest: int | None = None  # the server gives one request no more, however large the context
     slots: int = 4
     unified: bool = True  # the slots share one cache
     batch: int = 512
@@ -57,6 +59,9 @@ class Demand:
     @property
     def streams(self) -> int:
         return 1 if self.unified else self.slots
+
+    def for_one_request(self, cells: int) -> int:
+        return min(cells, self.longest or cells)
 
     @property
     def sure(self) -> bool:
@@ -121,10 +126,15 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
     if "model-draft" in files and (draft_shape := shape_of(files["model-draft"][0])):
         context, on_gpu = number("ctx-size-draft") or None, layers("n-gpu-layers-draft")
         own_batch = number("spec-draft-n-ubatch") or batch
-        draft = Demand(draft_shape, context, slots, unified, own_batch, types[2], types[3], flash, gpu_layers=on_gpu)
+        draft = Demand(
+            draft_shape, context, None, slots, unified, own_batch, types[2], types[3], flash, gpu_layers=on_gpu
+        )
     return Demand(
         shape,
         context=None if number("ctx-size") is None else number("ctx-size") or shape.trained,
+        longest=_longest(
+            options, shape, None if files["model"][0][0].can_generate else batch, number("kv-unified-per-slot")
+        ),
         slots=slots,
         unified=unified,
         batch=batch,
@@ -153,6 +163,12 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
             or not set(types) <= CACHE_TYPES.keys()
         ),
     )
+
+
+def _longest(options: Mapping[str, str], shape: Shape, chunk: int | None, per_slot: int | None) -> int | None:
+    """A model that cannot generate reads its input in one micro-batch, the chunk."""
+    is_stretched = any(key in options for key in _STRETCHING) or "context_length" in options.get("override-kv", "")
+    return min(filter(None, [chunk, per_slot, None if is_stretched else shape.trained]), default=None)
 
 
 def _cache_size(mebibytes: int | None) -> int:

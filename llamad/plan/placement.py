@@ -225,7 +225,7 @@ def place(request: Request, room: Room, limit: int = MAX_CONTEXT, sharers: int =
         [card.id for card in trial.cards],
         options,
         trial.uses,
-        context=min(cells_per_stream(demand), demand.context or 0),
+        context=demand.for_one_request(min(cells_per_stream(demand), demand.context or 0)),
         gpu_layers=layers_on_gpu(demand) if trial.cards else 0,
         layers=len(asked.shape.layers) + 1,
         spill=spill,

@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from demo import downloads
 from llamad.gateway import routing
 from llamad.gateway.wire import Request
 from tests.support.waiting import free_port, wait_for
@@ -65,6 +66,15 @@ def test_the_official_clients(lab):
     assert first["asked"] == "org/smol:q8" and 0 < first["wait_seconds"] < first["first_token_seconds"]
     assert first["tokens"] and first["tokens_per_second"] and first["status"] == 200
     assert 'llamad_model_requests_total{model="embed"} 2.0' in lab.call("/metrics")[1]
+
+
+def test_the_listed_context_is_the_one_that_a_request_gets(lab):
+    lab.write("long", "[server]\nctx-size = 9216\nparallel = 1\n", downloads.small_model())
+    assert "at most 8,192 tokens, so ctx-size = 8192 would do" in lab.check().stdout
+    lab.serve()
+    assert json.loads(lab.call("/v1/models/long")[1])["context_length"] == 8192
+    assert json.loads(lab.llamad("fit", "long", "--json").stdout)["context_size"] == 8192
+    assert json.loads(lab.call("/slots?model=long")[1])[0]["n_ctx"] == 8192
 
 
 def test_a_burst_for_two_models_takes_two_loads_and_a_busy_one_starves_nobody(lab):
