@@ -56,15 +56,9 @@ def _notes(launch: Launch, request: Request, layout: Layout) -> list[str]:
     labels = {card.id: card.label for card in request.cards}
     notes = [f"on {', then '.join(labels[card] for card in launch.gpus)}"] if launch.gpus else []
     notes += [f"{launch.download} is downloaded at its first start, or by `llamad pull`"] if launch.download else []
-    demand = request.demand
-    if (
-        demand
-        and demand.longest
-        and (demand.context or 0) > demand.longest * demand.slots
-        and not launch.serving.embeds
-    ):
-        enough = demand.longest * demand.slots
-        notes.append(f"warning: a request gets at most {demand.longest:,} tokens, so ctx-size = {enough} would do")
+    demand = None if launch.serving.embeds else request.demand
+    if demand and demand.cap and (demand.context or 0) > (enough := demand.cap * demand.slots):
+        notes.append(f"warning: a request gets at most {demand.cap:,} tokens, so ctx-size = {enough} would do")
     pools = ledger.empty_pools(request.cards, host.memory().total)
     alone = ledger.decide(request, [], pools)
     if unknown := rpc.unknown(launch.workers, layout):

@@ -38,10 +38,9 @@ class Sandboxes:
 
     def _binds(self, quote: str) -> bool:
         """Newer systemd has no way to write a ". Some versions, such as 257, lose a ' in silence, so that is tried."""
-        if quote == '"' or os.geteuid():  # only root can try
-            return quote != '"'
-        sandbox = Sandbox(binds=[("/bin/sh", "/tmp/it's", False)])
-        return bool(self.probes.output(Target(["/bin/ls"], sandbox, []), ["/tmp/it's"]))
+        trial = Target(["/bin/ls"], Sandbox(binds=[("/bin/sh", "/tmp/it's", False)]), [])
+        may_try = os.geteuid() == 0
+        return quote == "'" and (not may_try or bool(self.probes.output(trial, ["/tmp/it's"])))
 
     def probe(self, command: list[str], routes: list[Route], pin: Pin) -> Target:
         routes = [route for route in routes if not route.writable]

@@ -30,9 +30,8 @@ class Downloads:
             self._jobs[wanted] = spawn(self._fetch(wanted, env))
         error = await asyncio.shield(self._jobs[wanted])
         for model in list(self._state.models.values()):
-            if (
-                lacking := model.undownloaded and model.undownloaded.download
-            ) and lacking.repository == wanted.repository:
+            lacking = model.undownloaded.download if model.undownloaded else None
+            if lacking and lacking.repository == wanted.repository:
                 await self._sync.compile_again(model)
         return error
 

@@ -33,7 +33,6 @@ class Demand:
 
     shape: Shape
     context: int | None = None  # of all slots together
-    longest: int | None = None  # the server gives one request no more, however large the context
     slots: int = 4
     unified: bool = True  # the slots share one cache
     batch: int = 512
@@ -54,11 +53,17 @@ class Demand:
     companions: tuple[int, int] = (0, 0)  # projector and adapters, on the first card and on the host
     # The cache as llama-fit-params gives it: bytes at no context, and bytes for each token.
     measured_cache: tuple[int, float] | None = None
+    cap: int | None = None  # the server gives one request no more, however large the context
     followed: bool = True  # every option that matters is in the fields above
 
     @property
     def streams(self) -> int:
         return 1 if self.unified else self.slots
+
+    @property
+    def longest(self) -> int | None:
+        """For one request. A model that cannot generate reads its input in one micro-batch."""
+        return self.cap if self.shape.can_generate else min(self.batch, self.cap or self.batch)
 
     def for_one_request(self, cells: int) -> int:
         return min(cells, self.longest or cells)
@@ -126,15 +131,11 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
     if "model-draft" in files and (draft_shape := shape_of(files["model-draft"][0])):
         context, on_gpu = number("ctx-size-draft") or None, layers("n-gpu-layers-draft")
         own_batch = number("spec-draft-n-ubatch") or batch
-        draft = Demand(
-            draft_shape, context, None, slots, unified, own_batch, types[2], types[3], flash, gpu_layers=on_gpu
-        )
+        draft = Demand(draft_shape, context, slots, unified, own_batch, types[2], types[3], flash, gpu_layers=on_gpu)
+    is_stretched = any(key in options for key in _STRETCHING) or "context_length" in options.get("override-kv", "")
     return Demand(
         shape,
         context=None if number("ctx-size") is None else number("ctx-size") or shape.trained,
-        longest=_longest(
-            options, shape, None if files["model"][0][0].can_generate else batch, number("kv-unified-per-slot")
-        ),
         slots=slots,
         unified=unified,
         batch=batch,
@@ -155,6 +156,7 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
         draft=draft,
         drafted_states=(number("draft-max") or 3) * drafts_itself,
         companions=(projector_on_gpu + adapters, projector - projector_on_gpu),
+        cap=min(filter(None, [number("kv-unified-per-slot"), shape.trained * (not is_stretched)]), default=None),
         followed=not (
             any(key in options for key in _NOT_FOLLOWED)
             or drafts_itself
@@ -163,12 +165,6 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
             or not set(types) <= CACHE_TYPES.keys()
         ),
     )
-
-
-def _longest(options: Mapping[str, str], shape: Shape, chunk: int | None, per_slot: int | None) -> int | None:
-    """A model that cannot generate reads its input in one micro-batch, the chunk."""
-    is_stretched = any(key in options for key in _STRETCHING) or "context_length" in options.get("override-kv", "")
-    return min(filter(None, [chunk, per_slot, None if is_stretched else shape.trained]), default=None)
 
 
 def _cache_size(mebibytes: int | None) -> int:

@@ -45,6 +45,7 @@ class Shape:
     heads: int
     vocabulary: int
     has_experts: bool
+    can_generate: bool
 
 
 def layer_of(tensor: str) -> int:
@@ -117,4 +118,5 @@ def shape_of(shards: tuple[Header, ...]) -> Shape | None:
         heads=heads,
         vocabulary=header.vocabulary,
         has_experts=number("expert_count") > 1,
+        can_generate=header.can_generate,
     )

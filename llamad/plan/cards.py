@@ -71,9 +71,8 @@ def match(devices: list[Device], cards: list[Card]) -> list[Offer]:
         if not card.address and card.id in (offer.card.id for offer in offers):
             card = replace(card, name=f"{card.name} {device.name}")
         total = card.total or device.total
-        if (
-            card.integrated
-        ):  # Vulkan can use its own memory and the host's together; before Linux 6.10, ROCm only its own
+        if card.integrated:
+            # Vulkan can use its own memory and the host's together. Before Linux 6.10, ROCm gets only its own.
             total = max(total, device.total) if device.backend == VULKAN else device.total
         offers.append(Offer(replace(card, total=total), device.backend, device.name))
     return offers

@@ -88,7 +88,7 @@ def idle_cost():
     before = nanoseconds()
     time.sleep(30)
     resident = Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]
-    return f"{int(resident) / 1024:.0f} MiB, {(nanoseconds() - before) / 30e7:.3f}% of a core"
+    return f"{int(resident) / 1024:.1f} MiB, {(nanoseconds() - before) / 30e7:.3f}% of a core"
 
 
 def get(route):

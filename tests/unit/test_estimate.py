@@ -127,3 +127,20 @@ def test_weights_that_exceed_ram_are_a_warning_unless_that_was_asked_for(pit, tm
     assert "are read from disk as it works" in pit.check().stdout
     pit.write("m", "[server]\nmmap = true\n", path)
     assert pit.check().stdout.endswith("ok\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "causal", "longest"),
+    [
+        ({}, True, "trained"),
+        ({"rope-scale": "4"}, True, None),
+        ({"override-kv": "llama.context_length=int:999999"}, True, None),
+        ({"kv-unified-per-slot": "300"}, True, 300),
+        ({"ubatch-size": "256"}, False, 256),
+    ],
+)
+def test_what_caps_one_request(tmp_path, options, causal, longest):
+    header = read_header(str(shapes.dense(tmp_path / "m.gguf")))
+    header.values["attention.causal"] = causal
+    demand = read_demand(options, {"model": [(header,)]}, None)
+    assert demand.longest == (demand.shape.trained if longest == "trained" else longest)
