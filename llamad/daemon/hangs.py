@@ -28,7 +28,7 @@ async def watch_for_hangs(state: State) -> None:
         await asyncio.sleep(_ROUND_SECONDS)
         watching = {name: task for name, task in watching.items() if not task.done()}
         for name, model in state.models.items():
-            if (run := model.current) and run.loaded_at and model.unit.pid and name not in watching:
+            if model.unit.pid and (run := model.current) and run.loaded_at and name not in watching:
                 watching[name] = spawn(_check(state, model, run, model.unit.pid))
 
 

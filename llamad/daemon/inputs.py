@@ -28,7 +28,8 @@ class Inputs:
             await asyncio.sleep(_ROUND_SECONDS)
             inputs: dict[Owner, Mapping[str, Stamp | None]] = {None: self._state.gateway.inputs}
             for model in self._state.models.values():
-                if model.config and not model.compiling and (model.run or model.deferred or errors(model.problems)):
+                is_of_interest = model.run or model.deferred or (model.problems and errors(model.problems))
+                if is_of_interest and model.config and not model.compiling:
                     if model.current and model.undownloaded:
                         if not model.download_problem():
                             self._downloads.provide_meanwhile(model)

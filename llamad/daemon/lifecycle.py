@@ -125,6 +125,8 @@ class Lifecycle:
         if model.unit.phase is Phase.STARTING:  # so no gateway has a lease yet
             await self._contexts.restore(model)
         self._state.save_run(model)
+        if run.problem():
+            self._state.notify()
         line = ready_line(run.launch.served_as, self._state.url(run.launch), model.problem())
         log.log(logging.WARNING if model.problem() else logging.INFO, "%s: %s", name, line)
         return line

@@ -183,6 +183,6 @@ async def _tell_systemd(state: State) -> None:
     while True:
         changed = asyncio.ensure_future(state.next_change().wait())
         notifier.notify(f"READY=1\nWATCHDOG=1\nSTATUS={_summary(state)}")
-        await asyncio.wait([changed], timeout=interval)
-        changed.cancel()
+        while not (await asyncio.wait([changed], timeout=interval))[0]:
+            notifier.notify("WATCHDOG=1")
         await asyncio.sleep(0.05)
