@@ -23,6 +23,8 @@ MODEL = "/srv/models/smollm2-135m-instruct-q8_0.gguf"
 BINARIES = {f"b{build}": f"/opt/b{build}/bin/llama-server" for build in CONDA_BUILDS}
 BINARIES["b11669"] = "/usr/bin/llama-server"
 SMALL = "[server]\nctx-size = 512\nthreads = 1\n"
+# b7880 ends a reply in spite of ignore_eos, so the model's special tokens are banned by number.
+NO_END = [[token, False] for token in range(17)]
 _PACKAGES = "systemd,systemd-sysv,dbus,python3,curl,tmux,procps,acl,passwd,mount"
 _ON_FORKY = "llama.cpp-tools,llama.cpp-tools-extra,libggml0-backend-vulkan,mesa-vulkan-drivers"
 _ON_FORKY += ",libggml0-backend-rpc,openssh-server,openssh-client"
@@ -224,7 +226,7 @@ class Host:
 
 class Stream:
     def __init__(self, host, port, tokens):
-        body = json.dumps({"prompt": "Once upon a time", "max_tokens": tokens, "ignore_eos": True, "stream": True})
+        body = json.dumps({"prompt": "Once upon a time", "max_tokens": tokens, "logit_bias": NO_END, "stream": True})
         self._host, self._file = host, f"/tmp/stream-{secrets.token_hex(4)}"
         self.process = host.spawn(
             f"exec curl -sN --max-time 300 -o {self._file} -d {shlex.quote(body)} http://127.0.0.1:{port}/v1/completions"

@@ -7,7 +7,7 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.hosts import BINARIES, SMALL
+from tests.support.hosts import BINARIES, NO_END, SMALL
 from tests.support.waiting import wait_for
 
 
@@ -99,8 +99,7 @@ import json, sys, threading, urllib.request
 sys.path.insert(0, "/usr/lib/llamad")
 from llamad.control.client import Client
 
-# b7880 ends a reply in spite of ignore_eos, so the special tokens are banned by number.
-body = {"prompt": "Once", "n_predict": 1000, "temperature": 0, "logit_bias": [[token, False] for token in range(17)]}
+body = {"prompt": "Once", "n_predict": 1000, "temperature": 0, "logit_bias": json.loads(sys.argv[2])}
 body |= {"stream": True, "timings_per_token": True}
 stream = urllib.request.urlopen(f"http://127.0.0.1:{sys.argv[1]}/completion", json.dumps(body).encode())
 clock, seen, enough = {}, {}, threading.Event()
@@ -130,13 +129,13 @@ def test_the_numbers_are_the_servers_own(forky, build):
     port = int(build[1:])
     forky.configure("smol", f'binary = "{BINARIES[build]}"\nport = {port}\n[server]\nctx-size = 1024\nthreads = 1\n')
     forky.sh("systemctl start llamad@smol")
-    ours, servers = zip(*json.loads(forky.sh(f"python3 - {port}", stdin=COMPARE)), strict=True)
+    ours, servers = zip(*json.loads(forky.sh(f"python3 - {port} '{json.dumps(NO_END)}'", stdin=COMPARE)), strict=True)
     assert ours == pytest.approx(servers, rel=0.05)
     time.sleep(1.6)
     before = metrics(forky).get("llamad_model_generated_tokens_total", 0)
 
     # Between two readings, and then with nobody looking before a restart.
-    short = {"prompt": "Hello", "n_predict": 5, "ignore_eos": True}
+    short = {"prompt": "Hello", "n_predict": 5, "logit_bias": NO_END}
     forky.http(port, "/completion", short)
     time.sleep(1.6)
     assert forky.status("smol")["tokens_per_second"] > 0
