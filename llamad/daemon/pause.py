@@ -52,7 +52,7 @@ class Pause:
             self._save()
 
     async def start_when_allowed(self, name: str) -> None:
-        if self._state.paused:
+        if self._state.why_nothing_starts():
             self._pinned.add(name)
             self._save()
         else:
@@ -61,8 +61,9 @@ class Pause:
     async def resume(self, reason: str) -> dict[str, bool]:
         """Returns when the pinned models answer, with whether each does."""
         self._state.paused.discard(reason)
-        names = [] if self._state.paused else sorted(self._pinned & {model.name for model in self._state.listed()})
-        if not self._state.paused:
+        names = []
+        if not self._state.why_nothing_starts():
+            names = sorted(self._pinned & {model.name for model in self._state.listed()})
             log.info("resuming")
             self._pinned = set()
         self._save()
