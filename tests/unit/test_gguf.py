@@ -18,7 +18,8 @@ def whole(tmp_path_factory):
 
 def test_block_sizes_agree_with_the_gguf_package():
     known = {kind: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items() if kind.name != "Q8_1"}  # no file has that
-    assert known.items() <= _BLOCKS.items()
+    newer = {42: (64, 18), 43: (1, 1)}  # from ggml-common.h; the package lacks them
+    assert known | newer == _BLOCKS
 
 
 def test_a_real_model_and_a_vocabulary_larger_than_the_buffer(tmp_path):

@@ -85,6 +85,7 @@ def test_metrics_are_labelled_and_leave_out_what_is_not_known():
             "srv  handle_media: loading image from local file '/SECRET'",
             "srv  handle_media: loading image from local file …",
         ),
+        ("W common_chat_parse: unparsed output: SECRET", None),
         ("patient_name: SECRET", None),
         ("Failed my exam, SECRET", None),
         (
