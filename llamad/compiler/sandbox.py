@@ -31,16 +31,17 @@ class Sandboxes:
             private.append(home)  # a home outside /home
         masks, binds = plan_mounts(routes, private)
         for source, target, _ in binds if self.layout.systemd else []:
-            if quote := next((quote for quote in "\"'" if quote in source + target and not self._binds(quote)), None):
-                raise Invalid(f"this systemd cannot bind {source} into a sandbox", f"take the {quote} out of its path")
+            if '"' in source + target:  # newer systemd has no way to write it
+                raise Invalid(f"this systemd cannot bind {source} into a sandbox", 'take the " out of its path')
+            if "'" in source + target and self._loses_apostrophes():
+                raise Invalid(f"this systemd cannot bind {source} into a sandbox", "take the ' out of its path")
         user = self.user.name if self.user else None
         return Sandbox(user, self.env | pin.env, masks, binds, pin.devices, _groups(pin.devices), self.service)
 
-    def _binds(self, quote: str) -> bool:
-        """Newer systemd has no way to write a ". Some versions, such as 257, lose a ' in silence, so that is tried."""
+    def _loses_apostrophes(self) -> bool:
+        """Some versions of systemd, such as 257, do so in silence. Only root can try it."""
         trial = Target(["/bin/ls"], Sandbox(binds=[("/bin/sh", "/tmp/it's", False)]), [])
-        may_try = os.geteuid() == 0
-        return quote == "'" and (not may_try or bool(self.probes.output(trial, ["/tmp/it's"])))
+        return os.geteuid() == 0 and not self.probes.output(trial, ["/tmp/it's"])
 
     def probe(self, command: list[str], routes: list[Route], pin: Pin) -> Target:
         routes = [route for route in routes if not route.writable]

@@ -73,4 +73,5 @@ def explain(name: str, status: int, output: list[str], *, oom_killed: bool = Fal
             return Failure(_SIGNALS[known], known != signal.SIGKILL)
         return Failure(f"it crashed ({known.name if known else f'signal {-status}'}); {see}", False)
     last = next((line for line in reversed(output) if re.search(r"(?i)error|fail| E ", line)), "")
-    return Failure(f"it exited with status {status}{f' after saying: {last.strip()[:200]}' * bool(last)}; {see}")
+    said = f" after saying: {last.strip()[:200]}" if last else ""
+    return Failure(f"it exited with status {status}{said}; {see}")

@@ -126,12 +126,8 @@ def sample(_):
 
 
 def kept_bytes():
-    return sum(
-        map(
-            int,
-            sh("find /var/lib/llamad /run/llamad -type f -path '*/contexts/*' ! -name '*.TAG' -printf '%s '").split(),
-        )
-    )
+    sizes = sh("find /var/lib/llamad /run/llamad -type f -path '*/contexts/*' ! -name '*.TAG' -printf '%s '")
+    return sum(map(int, sizes.split()))
 
 
 def repeat(seed, action, pause):

@@ -54,9 +54,8 @@ def test_large_bodies_are_bounded_and_forgotten(lab):
     status, text = lab.call("/tokenize", lists(MAX_BODY_BYTES // 4))
     assert status == 413 and "commas and brackets" in text
     with ThreadPoolExecutor(4) as pool:
-        assert {status for status, _ in pool.map(lab.call, ["/tokenize"] * 4, [lists(MAX_VALUES // 2 - 9)] * 4)} == {
-            200
-        }
+        answers = pool.map(lab.call, ["/tokenize"] * 4, [lists(MAX_VALUES // 2 - 9)] * 4)
+        assert {status for status, _ in answers} == {200}
     form = b'--b\r\nContent-Disposition: form-data; name="x"\r\n\r\n\r\n' * (MAX_PARTS + 2)
     assert lab.call("/tokenize", form, headers={"Content-Type": "multipart/form-data; boundary=b"})[0] == 413
 
