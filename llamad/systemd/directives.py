@@ -17,6 +17,13 @@ _RESERVED = {
     "User": "write `user` above the first [table]",
     "Group": "use SupplementaryGroups",
 }
+# With cgroup v1. One that has a successor set a limit, which the model must not lose in silence.
+_DROPPED = {
+    "CPUAccounting": None, "BlockIOAccounting": None, "CPUShares": "CPUWeight", "MemoryLimit": "MemoryMax",
+    "BlockIOWeight": "IOWeight", "BlockIOReadBandwidth": "IOReadBandwidthMax",
+    "BlockIOWriteBandwidth": "IOWriteBandwidthMax",
+}  # fmt: skip
+_SEE = "see systemd.directives(7)"
 
 
 def directive_problems(service: dict[str, Entry], *, sandboxed: bool) -> list[Problem]:
@@ -29,15 +36,21 @@ def directive_problems(service: dict[str, Entry], *, sandboxed: bool) -> list[Pr
     for name, entry in service.items():
         if name in _RESERVED:
             problems.append(entry.problem(f"llamad sets `{name}` itself", _RESERVED[name]))
+        elif name in _DROPPED and name not in _known():
+            fix = f"use {successor}" if (successor := _DROPPED[name]) else "remove it"
+            problems.append(entry.problem(f"this systemd has dropped `{name}`", fix, fatal=bool(successor)))
         elif name not in _known():
             fix = did_you_mean(name, _known()) or "see systemd.exec(5) and systemd.resource-control(5)"
             problems.append(entry.problem(f"`{name}` is not a [Service] directive of this systemd", fix))
         else:
             rows += [(entry, f"{name}={value}\n") for value in entry.value]
-    for row, complaint in _complaints("".join(line for _, line in rows)) if rows else []:
-        entry = rows[row][0]
+    complaints, refusals = _verify("".join(line for _, line in rows)) if rows else ([], [])
+    for row, complaint in complaints:
         fatal = "deprecated" not in complaint and "instead" not in complaint
-        problems.append(entry.problem(f"systemd says: {complaint}", "see systemd.directives(7)", fatal=fatal))
+        problems.append(rows[row][0].problem(f"systemd says: {complaint}", _SEE, fatal=fatal))
+    for refusal in refusals:
+        entry = next((entry for entry, _ in rows if entry.key in refusal), rows[-1][0])
+        problems.append(entry.problem(f"systemd says: {refusal}", _SEE))
     return problems
 
 
@@ -50,12 +63,14 @@ def _known() -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _complaints(lines: str) -> list[tuple[int, str]]:
-    head = "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/bin/true\n"
+def _verify(lines: str) -> tuple[list[tuple[int, str]], list[str]]:
+    """What systemd says of single lines, by their index, and why it would refuse the whole unit."""
+    head = "[Unit]\nDefaultDependencies=no\n[Service]\nDynamicUser=yes\nExecStart=/bin/true\n"
     with tempfile.TemporaryDirectory() as folder:
         unit = Path(folder, "llamad-check@model.service")
         unit.write_text(head + lines, encoding="utf-8")
         command = ["systemd-analyze", "verify", "--man=no", "--recursive-errors=no", str(unit)]
         said = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stderr
     found = re.findall(rf"(?m)^{re.escape(str(unit))}:(\d+): (.*)", said)
-    return [(int(line) - head.count("\n") - 1, text.replace(", ignoring", "")) for line, text in found]
+    complaints = [(int(line) - head.count("\n") - 1, text.replace(", ignoring", "")) for line, text in found]
+    return complaints, re.findall(rf"(?mi)^{re.escape(unit.name)}: (.*?)[.,] refusing", said)

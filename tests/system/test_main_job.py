@@ -170,3 +170,20 @@ def test_service_directives_are_checked_and_applied(host):
     host.configure("qwen", f'[service]\nCPUAffinity = "0"\nNice = 5\nMemoryMax = "80%"\n{specifiers}')
     host.sh("touch /srv/qwen.env /etc/hostname; llamad start qwen")
     assert host.sh(f"ps -o ni= -p {host.pid_of('qwen')}").strip() == "5"
+
+
+def test_directives_for_which_systemd_would_refuse_the_unit_leave_the_model_running(host):
+    pid = host.serve("qwen", 8080)
+    refused = 'WorkingDirectory = "~"' if host.suite == "forky" else 'PAMName = "login"\nKillMode = "process"'
+    host.configure("qwen", f"port = 8080\n{SMALL}[service]\nNice = 1\n{refused}\n")
+    host.sh("llamad reload || true")
+    assert "systemd says" in host.status("qwen")["problem"] and host.pid_of("qwen") == pid
+    assert host.suite != "forky" or "qwen.toml:8: error: systemd says: WorkingD" in host.run("llamad check").stdout
+
+
+def test_directives_that_systemd_has_dropped(forky):
+    forky.configure("qwen", "[service]\nCPUAccounting = true\n")
+    assert "warning: this systemd has dropped `CPUAccounting`" in forky.sh("llamad check")
+    forky.configure("qwen", '[service]\nMemoryLimit = "8G"\n')
+    done = forky.run("llamad check")
+    assert done.returncode == 1 and "use MemoryMax" in done.stdout
