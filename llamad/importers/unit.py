@@ -10,7 +10,7 @@ from llamad.importers.found import Found, Server
 from llamad.importers.shell import Command
 
 _CARRIED = re.compile(
-    r"Limit(?!MEMLOCK|CORE).*|CPU.*|Memory(Max|High|SwapMax)|NUMA.*|Nice|IO.*|OOMScoreAdjust|Allowed.*"
+    r"Limit(?!MEMLOCK|CORE).*|CPU(?!Accounting).*|Memory(Max|High|SwapMax)|NUMA.*|Nice|IO.*|OOMScoreAdjust|Allowed.*"
 )
 _READ_HERE = ("ExecStart", "Environment", "EnvironmentFile", "User", "WorkingDirectory", "Type")
 _QUOTED = re.compile(r"""\\.|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'""")
@@ -29,6 +29,23 @@ def _words(text: str) -> list[str]:
         _QUOTED.sub(lambda part: part[0] if part[0][0] == "\\" else part[0][1:-1], word) for word in _WORD.findall(text)
     )
     return [_ESCAPE.sub(plain, word) for word in words]
+
+
+def _command(line: str, env: dict[str, str], found: Found) -> list[str]:
+    """In front, `:` leaves variables alone, `|` hands it to a shell, and else `@` makes its second word a title."""
+    command = line.lstrip("-@+!:|")
+    prefixes, words = line.removesuffix(command), []
+    for word in _words(command):
+        found.spend(sum(len(env.get(name, "")) for name in re.findall(r"\$\{?(\w+)", word)))
+        if ":" in prefixes:
+            words.append(word)
+        elif word[:1] == "$" and word[1:] in env:
+            words += shlex.split(env[word[1:]])
+        else:
+            words.append(_VARIABLE.sub(lambda match: env.get(match[1], match[0]), word).replace("$$", "$"))
+    if "|" in prefixes:
+        return ["sh", "-c", " ".join(words)]
+    return words[:1] + words[2:] if "@" in prefixes else words
 
 
 def _home_of(user: str) -> str:
@@ -57,13 +74,7 @@ def of_unit(text: str, path: Path | None, found: Found) -> list[Server]:
         env |= variables or {}
     found.home = _home_of(last["User"]) if last.get("User") else found.home
     folder = re.sub("^~", lambda _: found.home, last.get("WorkingDirectory", "").lstrip("-"))
-    words = []
-    for word in _words(last.get("ExecStart", "").lstrip("-@+!:")):
-        found.spend(sum(len(env.get(name, "")) for name in re.findall(r"\$\{?(\w+)", word)))
-        if word[:1] == "$" and word[1:] in env:
-            words += shlex.split(env[word[1:]])
-        else:
-            words.append(_VARIABLE.sub(lambda match: env.get(match[1], match[0]), word).replace("$$", "$"))
+    words = _command(last.get("ExecStart", ""), env, found)
     # Those that only spelled out the command have done their work.
     spent = set(re.findall(r"\$\{?(\w+)", last.get("ExecStart", ""))) if "-c" not in words[1:2] else set()
     env = {key: value for key, value in env.items() if key not in spent}

@@ -112,6 +112,23 @@ def test_a_units_escapes_and_home_and_yamls_names():
     assert list(imported(swap)[0].models) == ["3.10", "off"]
 
 
+@pytest.mark.parametrize(
+    ("command", "alias"),
+    [
+        ("-/m/llama-server -m /m/a.gguf -a ${A}", "b"),
+        ("@/m/llama-server shown -m /m/a.gguf -a ${A}", "b"),
+        (":/m/llama-server -m /m/a.gguf -a x$$y", "x$$y"),
+        ("|cd /m && ./llama-server -m a.gguf -a ${A}", "b"),
+        ("@| /m/llama-server -m /m/a.gguf -a b", "b"),
+    ],
+)
+def test_the_prefixes_of_a_units_command(command, alias):
+    folder, said = imported(f"[Service]\nEnvironment=A=b\nExecStart={command}\n")
+    (table,) = folder.models.values()
+    assert (table["binary"], table["model"], table["server"]) == ("/m/llama-server", "/m/a.gguf", {"alias": alias})
+    assert "not carried over" not in said
+
+
 def test_a_bare_cuda_index_keeps_its_meaning():
     table = only("CUDA_VISIBLE_DEVICES=1 llama-server -m /m.gguf")
     assert table["env"] == {"CUDA_VISIBLE_DEVICES": "1"} and "gpu" not in table
