@@ -171,7 +171,8 @@ class SystemdRunner:
 
 
 async def _journal(name: str, lines: int, *options: str) -> AsyncGenerator[str, None]:
-    command = ["journalctl", "--quiet", "--all", f"--unit={unit_name(name)}"]
+    # In newer versions, --follow alone keeps to this boot.
+    command = ["journalctl", "--quiet", "--all", "--boot=all", f"--unit={unit_name(name)}"]
     # Given a count and a unit that has logged nothing yet, --follow skips most of the first lines to arrive.
     is_new = "--follow" in options and not [line async for line in lines_of(*command, "--lines=1")]
     async with contextlib.aclosing(lines_of(*command, *options, f"--lines={'all' if is_new else lines}")) as found:

@@ -77,6 +77,13 @@ def test_a_log_that_is_followed_from_before_a_first_start_is_whole(host):
         follower.communicate()
 
 
+def test_a_followed_log_begins_with_the_lines_of_an_earlier_boot(fresh):
+    host = fresh("forky").install()
+    host.serve("smol", 8080)
+    host.reboot()
+    assert 'Serving model "smol"' in host.run("PYTHONUNBUFFERED=1 timeout 3 llamad logs -f smol").stdout
+
+
 def test_it_shows_other_machines_through_ssh(forky):
     forky.serve("smol", 8080, "")
     forky.sh("chmod 600 /etc/llamad/smol.toml; systemctl start ssh")
