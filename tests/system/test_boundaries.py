@@ -1,6 +1,7 @@
 """What docs/security.md says that an ordinary user and a model cannot reach."""
 
 from tests.support.hosts import SMALL
+from tests.support.waiting import wait_for
 
 CALL = "python3 -c \"import socket; socket.socket(socket.AF_UNIX).connect('{}')\"".format
 OUT_OF_REACH = [
@@ -45,3 +46,20 @@ def test_changes_keys_logs_contexts_and_homes_are_out_of_reach(host):
     seen = "llamad status --json; llamad metrics; cat /proc/*/cmdline /proc/*/environ; systemctl show 'llamad*'"
     seen += "; grep -r . /etc/systemd/system /run/llamad /var/lib/llamad"
     assert "secret-key" not in host.run(f"({seen}) 2>&1 | tr -cd '[:print:]'; true", "alice").stdout
+
+
+def test_no_socket_of_systemd_takes_calls_from_a_sandbox_and_names_still_resolve(host):
+    host.sh("mkdir -p /run/systemd/resolve; echo 'nameserver 127.0.0.53' >/run/systemd/resolve/stub-resolv.conf")
+    host.configure("one", SMALL)
+    host.sh("systemctl start llamad@one; curl -sf 127.0.0.1:9930/health")
+    assert "io.systemd.DynamicUser" in host.sh("find /run/systemd -type s")
+    for unit in ("llamad@one", "llamad-gateway"):
+        inside = f"nsenter -m -t {host.show(unit, 'MainPID')}"
+        sockets = "find /run/systemd -exec test -S {} ';' -print"  # -type does not look through a bind
+        assert host.sh(f"{inside} {sockets}").split() == ["/run/systemd/notify"]
+        assert "nameserver" in host.sh(f"{inside} cat /run/systemd/resolve/stub-resolv.conf")
+    # The gateway's bind of that socket must outlast an upgrade of systemd, or it could name no successor.
+    before = host.show("llamad-gateway", "MainPID")
+    host.sh("systemctl daemon-reexec; systemctl reload llamad-gateway")
+    wait_for(lambda: host.show("llamad-gateway", "MainPID") not in (before, "0"))
+    assert host.show("llamad-gateway", "NRestarts") == "0"
