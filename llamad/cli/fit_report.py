@@ -43,6 +43,7 @@ class Report(TypedDict):
     overhead_bytes: int
     total_bytes: int
     prompt_cache_bytes: int
+    checkpoint_bytes: int
     devices: list[DeviceReport]
     start: str | None  # what a start would do about a model that does not fit
     fixes: list[str]
@@ -82,6 +83,7 @@ def report(request: Request, enabled: list[Request], pools: Pools) -> Report:
         overhead_bytes=sums["overhead"],
         total_bytes=sum(sums.values()),
         prompt_cache_bytes=placement.uses[HOST].prompt_cache,
+        checkpoint_bytes=placement.uses[HOST].checkpoints,
         devices=[_device(key, use, pools, room[key]) for key, use in uses.items()],
         start="A start is refused." if ledger.refusal(request, placement, pools) else start,
         fixes=[] if fits else advice.fixes(request, demand, room),
@@ -126,6 +128,8 @@ def describe(found: Report) -> str:
         ]
     if found["prompt_cache_bytes"]:
         lines.append(f"  Its prompt cache can add {size(found['prompt_cache_bytes'])}; cache-ram sets that.")
+    if found["checkpoint_bytes"]:
+        lines.append(f"  Its checkpoints can add {size(found['checkpoint_bytes'])}; ctx-checkpoints sets that.")
     is_close = all(device["needed_bytes"] <= device["free_bytes"] for device in found["devices"])
     verdict = f"It does not fit{' with a safe margin' * is_close}. {found['start'] or ''}"
     lines += ["", "It fits." if found["fits"] else verdict]

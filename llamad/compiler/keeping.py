@@ -18,7 +18,7 @@ _HARMLESS = frozenset(
     threads threads-batch threads-http batch-size ubatch-size n-predict cache-ram sleep-idle-seconds warmup
     fit fit-target fit-ctx ctx-size n-gpu-layers tensor-split main-gpu device cpu-moe n-cpu-moe mlock mmap load-mode
     chat-template chat-template-file chat-template-kwargs jinja reasoning reasoning-format reasoning-budget
-    reasoning-effort log-verbose log-verbosity log-file
+    reasoning-effort ctx-checkpoints log-verbose log-verbosity log-file
     """.split()  # noqa: SIM905
 )
 

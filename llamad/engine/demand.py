@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llamad.config.kinds import truth
 from llamad.engine.arguments import Argument
@@ -13,6 +14,7 @@ from llamad.engine.shape import Shape, shape_of
 MIB = 1 << 20
 ALL_LAYERS = 999  # what every build takes for "all"
 DEFAULT_PROMPT_CACHE = 8192 * MIB
+_DEFAULT_CHECKPOINTS = 32
 # Bytes for 32 numbers.
 CACHE_TYPES = {
     "f32": 128, "f16": 64, "bf16": 64, "q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18, "iq4_nl": 18,
@@ -25,6 +27,14 @@ _NOT_FOLLOWED = (
 )  # fmt: skip
 _STRETCHING = ("rope-scale", "rope-freq-scale", "yarn-orig-ctx")
 Files = Mapping[str, list[tuple[Header, ...]]]  # by option: the shards of each GGUF that it names
+
+
+class Checkpoints(NamedTuple):
+    """Copies in RAM of a slot's windows and recurrent state, which the server could not otherwise rewind."""
+
+    per_slot: int = 0
+    is_open: bool = False  # that is the build's default
+    is_trimmed: bool = True  # older builds also copy the cells that have left the window
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,7 @@ class Demand:
     split: tuple[float, ...] = ()
     pageable: bool = True  # weights on the host are a mapped file, which the kernel may drop
     prompt_cache: int | None = None
+    checkpoints: Checkpoints = Checkpoints()  # noqa: RUF009
     draft: "Demand | None" = None
     drafted_states: int = 0
     companions: tuple[int, int] = (0, 0)  # projector and adapters, on the first card and on the host
@@ -153,6 +164,11 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
         prompt_cache=(
             0 if not has("cache-ram") else None if "cache-ram" not in options else _cache_size(number("cache-ram"))
         ),
+        checkpoints=Checkpoints(
+            number("ctx-checkpoints") or 0 if "ctx-checkpoints" in options else _usual_checkpoints(build),
+            is_open="ctx-checkpoints" not in options,
+            is_trimmed=has("checkpoint-min-step"),  # which came at about the same time
+        ),
         draft=draft,
         drafted_states=(number("draft-max") or 3) * drafts_itself,
         companions=(projector_on_gpu + adapters, projector - projector_on_gpu),
@@ -165,6 +181,13 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
             or not set(types) <= CACHE_TYPES.keys()
         ),
     )
+
+
+def _usual_checkpoints(build: Build | None) -> int:
+    if not build:
+        return _DEFAULT_CHECKPOINTS
+    option = build.options.get("ctx-checkpoints")
+    return int(found[1]) if option and (found := re.search(r"default: (\d{1,4})", option.description)) else 0
 
 
 def _cache_size(mebibytes: int | None) -> int:

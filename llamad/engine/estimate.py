@@ -85,11 +85,19 @@ def _homes(demand: Demand, cards: int) -> list[int]:
     ]
 
 
+def _window_cells(demand: Demand, cells: int) -> int:
+    return _pad(min(cells, demand.shape.window * (demand.slots if demand.unified else 1) + demand.batch))
+
+
+def _cell_bytes(demand: Demand, layer: Layer, cells: int) -> int:
+    per_32 = layer.keys * CACHE_TYPES.get(demand.key_type, 64) + layer.values * CACHE_TYPES.get(demand.value_type, 64)
+    return cells * per_32 // 32
+
+
 def _cache(demand: Demand, layer: Layer, cells: int) -> int:
     if layer.windowed and not demand.full_window:
-        cells = _pad(min(cells, demand.shape.window * (demand.slots if demand.unified else 1) + demand.batch))
-    per_32 = layer.keys * CACHE_TYPES.get(demand.key_type, 64) + layer.values * CACHE_TYPES.get(demand.value_type, 64)
-    own = cells * demand.streams * per_32 // 32 + layer.state * demand.slots * (1 + demand.drafted_states)
+        cells = _window_cells(demand, cells)
+    own = _cell_bytes(demand, layer, cells * demand.streams) + layer.state * demand.slots * (1 + demand.drafted_states)
     if not demand.measured_cache:
         return own
     fixed, per_token = demand.measured_cache
@@ -102,6 +110,14 @@ def context_bytes(demand: Demand, tokens: int) -> int:
     """Of one saved slot, without the checkpoints that newer builds add."""
     one = replace(demand, slots=1, unified=True)
     return sum(_cache(one, layer, tokens) for layer in demand.shape.layers)
+
+
+def checkpoint_bytes(demand: Demand) -> int:
+    """Of one, at its largest. A model with neither windows nor recurrent layers makes none."""
+    shape, cells = demand.shape, cells_per_stream(demand)
+    cells = min(cells, shape.window) if demand.checkpoints.is_trimmed else _window_cells(demand, cells)
+    windows = sum(_cell_bytes(demand, layer, cells) for layer in shape.layers if layer.windowed)
+    return windows * (not demand.full_window) + sum(layer.state for layer in shape.layers)
 
 
 def _compute(demand: Demand, cells: int, *, output: bool) -> int:

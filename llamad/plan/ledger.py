@@ -11,7 +11,7 @@ from llamad.plan.placement import HOST, MAX_CONTEXT, MIN_CONTEXT, Placement, Req
 
 class Holding(NamedTuple):
     total: int
-    firm: int  # the rest is a prompt cache that may not grow, and weights that can be read again
+    firm: int  # the rest is caches that may not grow, and weights that can be read again
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def decide(request: Request, enabled: Sequence[Request], pools: Pools, coming: C
 
 
 def _needed(placement: Placement, key: str) -> int:
-    return placement.uses[key].firm + placement.uses[key].prompt_cache
+    return placement.uses[key].firm + placement.uses[key].growth
 
 
 def refusal(request: Request, placement: Placement, pools: Pools) -> str | None:

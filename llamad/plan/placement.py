@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from llamad.engine.demand import ALL_LAYERS, DEFAULT_PROMPT_CACHE, MIB, Demand
-from llamad.engine.estimate import cells_per_stream, estimate, layers_on_gpu
+from llamad.engine.estimate import cells_per_stream, checkpoint_bytes, estimate, layers_on_gpu
 from llamad.plan.cards import Card
 
 HOST = "host"
@@ -19,6 +19,8 @@ MARGIN = 256 * MIB
 _UNSURE_MARGIN = MARGIN + 1024 * MIB
 _HOST_MARGIN = 512 * MIB
 _HOST_OVERHEAD = 128 * MIB
+# One request makes up to three, and without them every turn would read its whole conversation again.
+_LEAST_CHECKPOINTS = 4
 Room = Mapping[str, int]  # free bytes, by card and for the host
 
 
@@ -32,15 +34,21 @@ class Use(NamedTuple):
     prompt_cache: int = 0
     shared: int = 0  # what it holds on cards that have no memory of their own
     pageable: int = 0  # the part of the weights that the kernel may drop and read again
+    checkpoints: int = 0
+
+    @property
+    def growth(self) -> int:
+        """What it takes only as it works."""
+        return self.prompt_cache + self.checkpoints
 
     @property
     def total(self) -> int:
-        return self.weights + self.kv + self.compute + self.overhead + self.prompt_cache + self.shared
+        return self.weights + self.kv + self.compute + self.overhead + self.shared + self.growth
 
     @property
     def firm(self) -> int:
         """Without it, the model does not load."""
-        return self.total - self.prompt_cache - self.pageable
+        return self.total - self.growth - self.pageable
 
     @property
     def floor(self) -> int:
@@ -194,7 +202,7 @@ def at_context(demand: Demand, per_request: int) -> Demand:
 
 
 def place(request: Request, room: Room, limit: int = MAX_CONTEXT, sharers: int = 1) -> Placement:
-    """`limit` bounds a context that the user left open. `sharers` prompt caches share the host's spare memory."""
+    """`limit` bounds a context that the user left open. `sharers` models share the host's spare memory."""
     if not (asked := request.demand):
         cards = by_speed(request.cards) if request.may_choose else request.cards
         return Placement(request.basis, [card.id for card in cards])
@@ -215,15 +223,11 @@ def place(request: Request, room: Room, limit: int = MAX_CONTEXT, sharers: int =
     trial = search.on_cards(demand)
     fits = bool(trial and trial.uses[HOST].firm <= room[HOST])
     trial = trial or search.balanced(demand, search.choices[-1])
-    options = _options(request, asked, trial)
-    if asked.prompt_cache is None:
-        size = _prompt_cache((room[HOST] - _HOST_MARGIN - trial.uses[HOST].total) // (sharers + 1))
-        trial.uses[HOST] = trial.uses[HOST]._replace(prompt_cache=size)
-        options |= {"cache-ram": str(size // MIB)} if size < DEFAULT_PROMPT_CACHE else {}
+    trial.uses[HOST], limits = _with_growth(trial.demand, trial.uses[HOST], room[HOST], sharers)
     return Placement(
         request.basis,
         [card.id for card in trial.cards],
-        options,
+        _options(request, asked, trial) | limits,
         trial.uses,
         context=demand.for_one_request(min(cells_per_stream(demand), demand.context or 0)),
         gpu_layers=layers_on_gpu(demand) if trial.cards else 0,
@@ -246,9 +250,22 @@ def _spilled(search: Search, asked: Demand, narrow: Demand, widest: Callable[[De
     return replace(narrow, cpu_experts=asked.cpu_experts), ""
 
 
-def _prompt_cache(share: int) -> int:
-    """A power of two, so that a little more or less free memory gives the same files."""
-    return min(1 << share.bit_length() - 1, DEFAULT_PROMPT_CACHE) if share >= 64 * MIB else 0
+def _with_growth(demand: Demand, use: Use, room: int, sharers: int) -> tuple[Use, dict[str, str]]:
+    """The host's use with its prompt cache and checkpoints, and the options that hold those to a share of the room."""
+    limits: dict[str, str] = {}
+
+    def share(unit: int) -> int:
+        """A power of two, so that a little more or less free memory gives the same files."""
+        count = (room - _HOST_MARGIN - use.total) // (sharers + 1) // unit
+        return 1 << count.bit_length() - 1 if count > 0 else 0
+
+    if demand.prompt_cache is None:
+        use = use._replace(prompt_cache=min(share(64 * MIB) * 64 * MIB, DEFAULT_PROMPT_CACHE))
+        limits |= {"cache-ram": str(use.prompt_cache // MIB)} if use.prompt_cache < DEFAULT_PROMPT_CACHE else {}
+    count, size = demand.checkpoints.per_slot, checkpoint_bytes(demand) * demand.slots
+    if size and demand.checkpoints.is_open and (fewer := max(share(size), _LEAST_CHECKPOINTS)) < count:
+        count, limits["ctx-checkpoints"] = fewer, str(fewer)
+    return use._replace(checkpoints=count * size), limits
 
 
 def _options(request: Request, asked: Demand, trial: Trial) -> dict[str, str]:

@@ -2,12 +2,13 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
 
 from tests.support import shapes
-from tests.support.hosts import MODEL, SMALL
+from tests.support.hosts import BINARIES, MODEL, SMALL
 from tests.support.waiting import wait_for
 
 PROMPT = random.Random(1).choices(range(3, 280), k=2600)
@@ -71,6 +72,21 @@ def test_the_newest_build_goes_on_as_if_it_had_never_stopped(forky, kind):
         outcomes.append(go_on(forky, following))
         forky.sh("sleep 0.3; systemctl stop llamad@a")
     assert outcomes[0] == outcomes[1] and outcomes[0][1] > len(prompt)
+
+
+@pytest.mark.parametrize("build", ["b9222", "b11669"])
+@pytest.mark.parametrize("kind", [shapes.sliding_window, shapes.hybrid])
+def test_checkpoints_are_as_large_as_fit_says_and_fewer_where_ram_is_short(forky, kind, build):
+    shapes.with_weights(kind(Path(f"/proc/{forky.pid}/root/srv/kind.gguf")))
+    text = f'binary = "{BINARIES[build]}"\n[server]\nctx-size = 4096\nthreads = 1\nverbose = true\n'
+    forky.configure("a", text, "/srv/kind.gguf")
+    forky.write("/etc/llamad/llamad.toml", '[limits]\nram = "500M"\n')
+    forky.sh("systemctl reload llamad")
+    expected = json.loads(forky.sh("llamad fit --json a"))["checkpoint_bytes"] / (4 * 32) / 2**20
+    go_on(forky, PROMPT)
+    log = forky.sh(f"journalctl --sync; journalctl _PID={forky.pid_of('a')} | grep 'created context checkpoint'")
+    most, size = re.findall(r" of (\d+) .*size = ([\d.]+) MiB", log)[-1]
+    assert (most, float(size)) == ("4", pytest.approx(expected, rel=0.01))
 
 
 def test_on_its_own_port_it_takes_asking_and_then_survives_an_edit(forky):

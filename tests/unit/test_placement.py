@@ -9,7 +9,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamad.engine.demand import MIB, Demand
+from llamad.engine.demand import MIB, Checkpoints, Demand
 from llamad.plan import advice, ledger
 from llamad.plan.cards import AMD, NVIDIA, Card
 from llamad.plan.ledger import Holding, Pool, Tenant
@@ -22,6 +22,9 @@ with tempfile.TemporaryDirectory() as folder:
     THREE = shapes.shape(shapes.dense(Path(folder, "3.gguf"), 28, 3072, 8192, 24, 8))
     SMALL = shapes.shape(shapes.dense(Path(folder, "s.gguf"), 12, 1024, 2048, 16, 4, trained=2048))
     EXPERTS = shapes.shape(shapes.experts(Path(folder, "e.gguf"), 24, 2048, 64, 1024))
+    # Each of its checkpoints takes 157 MiB, as those of a 27B model do.
+    HYBRID = shapes.shape(shapes.hybrid(Path(folder, "h.gguf")))
+    HYBRID = replace(HYBRID, layers=tuple(layer._replace(state=100 * layer.state) for layer in HYBRID.layers))
 
 
 def card(number, gibibytes, bandwidth=100, **more):
@@ -31,6 +34,7 @@ def card(number, gibibytes, bandwidth=100, **more):
 
 
 def ask(shape, cards, name="m", may_choose=True, sure=True, **options):
+    options.setdefault("checkpoints", Checkpoints(32, is_open=True))
     return Request(name, Demand(shape, **options), tuple(cards), (400 * MIB,) * len(cards), may_choose, sure=sure)
 
 
@@ -48,7 +52,7 @@ def admit(request, enabled, pools):
 machines = st.lists(st.tuples(st.sampled_from([2, 4, 8, 12, 24]), st.integers(0, 999)), max_size=3).map(
     lambda rows: [card(number, *row) for number, row in enumerate(rows)]
 )
-any_shape = st.sampled_from([EIGHT, THREE, SMALL, EXPERTS])
+any_shape = st.sampled_from([EIGHT, THREE, SMALL, EXPERTS, HYBRID])
 options = st.fixed_dictionaries(
     {"may_choose": st.booleans(), "sure": st.booleans()},
     optional={
@@ -67,6 +71,8 @@ def test_a_placement_that_fits_overcommits_nothing_and_keeps_what_was_asked(card
     if placement.fits:
         assert all(placement.uses[key].total + MARGIN <= room[key] for key in placement.cards)
         assert placement.uses[HOST].firm + placement.uses[HOST].prompt_cache <= room[HOST]
+        is_least = placement.options.get("ctx-checkpoints") == "4"
+        assert is_least or placement.uses[HOST].firm + placement.uses[HOST].growth <= room[HOST]
         assert not ledger.refusal(request, placement, ledger.empty_pools(cards, ram * GIB))
     assert bool(placement.cards) == bool(cards)
     assert given["may_choose"] or placement.cards == [each.id for each in cards]
@@ -77,7 +83,7 @@ def test_a_placement_that_fits_overcommits_nothing_and_keeps_what_was_asked(card
     elif cards:  # no layer leaves the cards in silence
         assert bool(placement.spill) >= (placement.gpu_layers < placement.layers or "n-cpu-moe" in placement.options)
     if not given["sure"]:
-        assert placement.options.keys() <= {"ctx-size", "cache-ram"}
+        assert placement.options.keys() <= {"ctx-size", "cache-ram", "ctx-checkpoints"}
         assert not ledger.refusal(request, placement, ledger.empty_pools(cards, ram * GIB))
 
 
@@ -187,3 +193,14 @@ def test_neither_a_full_host_nor_an_unused_card_shrinks_a_cache_on_a_card():
     cards = [card(0, 24), card(1, 24)]
     request = ask(THREE, cards, may_choose=False, split=(1, 0))
     assert place(request, {"c0": 24 * GIB, "c1": 0, HOST: -GIB}).context == 32768
+
+
+def test_checkpoints_are_held_to_the_ram_that_there_is_unless_the_user_counted_them():
+    cards = [card(0, 24)]
+    roomy, usual, tight = (place(ask(HYBRID, cards), room_of(cards, ram)) for ram in (128, 32, 2))
+    assert [each.options.get("ctx-checkpoints") for each in (roomy, usual, tight)] == [None, "16", "4"]
+    assert roomy.uses[HOST].checkpoints // GIB == 19 and tight.fits and tight.context == 32768
+    own = place(ask(HYBRID, cards, checkpoints=Checkpoints(32)), room_of(cards, 32))
+    assert "ctx-checkpoints" not in own.options and own.uses[HOST].checkpoints == roomy.uses[HOST].checkpoints
+    dense = place(ask(THREE, cards), room_of(cards, 2))
+    assert "ctx-checkpoints" not in dense.options and not dense.uses[HOST].checkpoints
