@@ -25,12 +25,11 @@ TIME_LIMIT = 30
 _MAX_OUTPUT = 1 << 20
 _MAX_REMEMBERED = 2048
 # A build that reads config.ini says so when there is one. Either way, the user's own is out of sight.
-# Killing this shell would leave a hung binary behind, so that has a limit of its own.
 _WITH_EMPTY_INI = (
     'd=$(mktemp -d) && mkdir "$d/llama.cpp" && : >"$d/llama.cpp/config.ini" || exit; '
-    f'XDG_CONFIG_HOME=$d timeout -s KILL {TIME_LIMIT + 1} "$@" </dev/null; s=$?; rm -rf "$d"; exit $s'
+    'XDG_CONFIG_HOME=$d "$@" </dev/null; s=$?; rm -rf "$d"; exit $s'
 )
-_WITH_NO_INI = 'XDG_CONFIG_HOME=/nonexistent exec "$@" </dev/null'
+_WITH_NO_INI = 'XDG_CONFIG_HOME=/nonexistent "$@" </dev/null'
 
 # How to run a command in a sandbox: the real command, and more arguments for subprocess.
 Enter = Callable[[Sandbox, list[str]], tuple[list[str], dict[str, Any]]]
@@ -152,6 +151,8 @@ class Probes:
 
     def _run(self, sandbox: Sandbox, command: list[str]) -> _Answer:
         script = _WITH_EMPTY_INI if command[-1] == "--help" else _WITH_NO_INI
+        # Killing the shell would leave a hung binary behind, or a wrapper's child. `timeout` ends them all.
+        command = ["timeout", "-s", "KILL", str(TIME_LIMIT + 1), *command]
         # On its input, because a daemon-reload at the wrong moment changes each $ in a transient unit's command.
         script = f"set -- {shlex.join(command)}\n{script}\n"
         argv, extra = self._enter(sandbox, ["/bin/sh"])

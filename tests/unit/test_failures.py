@@ -5,12 +5,16 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
+from llamad.compiler import direct, probes
 from llamad.daemon.hangs import is_stalled
 from llamad.engine.endpoint import Endpoint
 from llamad.engine.failures import explain
 from llamad.engine.server import Server
+from llamad.plan.launch import Sandbox
+from tests.support.waiting import wait_for
 
 
 @pytest.mark.parametrize(
@@ -46,3 +50,12 @@ def test_only_a_process_that_neither_answers_nor_works_is_stalled(work, stalled)
             assert is_stalled(Server(Endpoint(*mute.getsockname()), timeout=1), process.pid) is stalled
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize("word", ["--help", "--version"])
+def test_a_probe_that_hangs_leaves_no_child_of_its_wrapper(tmp_path, monkeypatch, word):
+    monkeypatch.setattr(probes, "TIME_LIMIT", 0.5)
+    wrapper = probes.Target(["sh", "-c", f"sleep 20 & echo $! >{tmp_path}/pid; wait"], Sandbox(), [])
+    assert probes.Probes(direct.enter).output(wrapper, [word]) == ""
+    child = psutil.Process(int((tmp_path / "pid").read_text()))
+    wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 10)
