@@ -87,8 +87,8 @@ class Activity:
         return busy or self.counters != before.counters or self.waits_for_disk
 
 
-def activity(pid: int) -> Activity:
-    folder = Path(f"/proc/{pid}")
+def activity(pid: int, root: Path = Path("/")) -> Activity:
+    folder = root / f"proc/{pid}"
     try:
         fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
         counters: list[object] = [fields[9], re.findall(rb"read_bytes.*", (folder / "io").read_bytes())]
@@ -97,7 +97,7 @@ def activity(pid: int) -> Activity:
             with contextlib.suppress(OSError):
                 target = os.readlink(f"{folder}/fd/{number}")
                 sockets += target.startswith("socket:") and int(number) > 2  # 1 and 2 are the journal
-                if target.startswith("/dev/dri/") and not is_asleep(Path("/sys/class/drm", target[9:], "device")):
+                if target.startswith("/dev/dri/") and not is_asleep(root / f"sys/class/drm/{target[9:]}/device"):
                     # Under xe, this read would wake the card.
                     counters += re.findall(rb"drm-(?:engine|cycles)-.*", (folder / "fdinfo" / number).read_bytes())
     except OSError:

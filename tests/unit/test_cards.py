@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamad.engine.devices import parse_devices
-from llamad.hardware import nvidia
+from llamad.hardware import host, nvidia
 from llamad.hardware.machine import Machine
 from llamad.hardware.sysfs import Sysfs
 from llamad.plan.cards import NVIDIA, Card, CardMissing, Offer, best_offers, find, match
@@ -90,6 +90,16 @@ def test_which_process_holds_what(mixed):
         {40: 3 * GIB},
         {41: 9 * GIB},
     ]
+
+
+@pytest.mark.parametrize(("state", "seen"), [("active", True), ("suspended", False)])
+def test_the_check_for_hangs_reads_no_fdinfo_of_a_sleeping_card(mixed, state, seen):
+    root = mixed.sysfs.root
+    sysfs.client(root, 40, 7, 130, f"drm-pdev:\t{ARC}\ndrm-cycles-ccs:\t77")
+    sysfs.put(root, {"proc/40/stat": "40 (llama-server) S" + " 0" * 20, "proc/40/io": "read_bytes: 0"})
+    sysfs.put(root, {"sys/class/drm/renderD130/device/power/runtime_status": state})
+    counters = host.activity(40, root).counters
+    assert counters and (b"drm-cycles-ccs:\t77" in counters) == seen
 
 
 def test_a_card_is_neither_woken_nor_kept_awake(mixed, monkeypatch):

@@ -64,6 +64,30 @@ def test_start_edit_rollback_crash_and_stop(pit, port):
     assert (pit.daemon.wait(30), psutil.pid_exists(pid), pit.socket.exists()) == (0, False, False)
 
 
+def test_nothing_starts_while_it_drains_to_exit(lab, port):
+    lab.model("smol", f"port = {port}\n")
+    lab.model("other")
+    lab.serve()
+    lab.llamad("start", "smol")
+    pid = lab.status("smol")["pid"]
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(complete, port, 150)
+        wait_for(lambda: lab.status("smol")["state"] == "busy")
+        os.kill(pid, signal.SIGSTOP)  # so that the drain lasts for as long as this test needs
+        pausing = pool.submit(lab.llamad, "pause")
+        wait_for(lambda: lab.status()["paused"])
+        lab.daemon.send_signal(signal.SIGINT)
+        wait_for(lambda: "stopping once" in (lab.root / "daemon.log").read_text())
+        with Client(str(lab.socket), timeout=10) as client:
+            resumed = client.call("Resume")
+        status, text = lab.complete("other")
+        os.kill(pid, signal.SIGCONT)
+        assert request.result()["tokens_predicted"] == 150
+        pausing.result()
+    assert (resumed["started"], resumed["failed"], status) == ([], [], 503) and "llamad is stopping" in text
+    assert lab.daemon.wait(30) == 0
+
+
 def test_a_model_does_not_outlive_a_killed_daemon(pit):
     pit.write("smol", SMALL, downloads.small_model())
     pit.serve("smol")
