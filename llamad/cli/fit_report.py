@@ -83,7 +83,7 @@ def report(request: Request, enabled: list[Request], pools: Pools) -> Report:
         overhead_bytes=sums["overhead"],
         total_bytes=sum(sums.values()),
         prompt_cache_bytes=placement.uses[HOST].prompt_cache,
-        checkpoint_bytes=placement.uses[HOST].checkpoints,
+        checkpoint_bytes=placement.checkpoint_bytes,
         devices=[_device(key, use, pools, room[key]) for key, use in uses.items()],
         start="A start is refused." if ledger.refusal(request, placement, pools) else start,
         fixes=[] if fits else advice.fixes(request, demand, room),

@@ -165,7 +165,7 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
             0 if not has("cache-ram") else None if "cache-ram" not in options else _cache_size(number("cache-ram"))
         ),
         checkpoints=Checkpoints(
-            number("ctx-checkpoints") or 0 if "ctx-checkpoints" in options else _usual_checkpoints(build),
+            (number("ctx-checkpoints") or 0) if "ctx-checkpoints" in options else _usual_checkpoints(build),
             is_open="ctx-checkpoints" not in options,
             is_trimmed=has("checkpoint-min-step"),  # which came at about the same time
         ),

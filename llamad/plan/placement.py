@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from llamad.engine.demand import ALL_LAYERS, DEFAULT_PROMPT_CACHE, MIB, Demand
-from llamad.engine.estimate import cells_per_stream, checkpoint_bytes, estimate, layers_on_gpu
+from llamad.engine.demand import ALL_LAYERS, MIB, Demand
+from llamad.engine.estimate import cells_per_stream, estimate, layers_on_gpu
 from llamad.plan.cards import Card
+from llamad.plan.growth import plan_growth
 
 HOST = "host"
 MAX_CONTEXT = 32_768
@@ -19,8 +20,6 @@ MARGIN = 256 * MIB
 _UNSURE_MARGIN = MARGIN + 1024 * MIB
 _HOST_MARGIN = 512 * MIB
 _HOST_OVERHEAD = 128 * MIB
-# One request makes up to three, and without them every turn would read its whole conversation again.
-_LEAST_CHECKPOINTS = 4
 Room = Mapping[str, int]  # free bytes, by card and for the host
 
 
@@ -34,7 +33,7 @@ class Use(NamedTuple):
     prompt_cache: int = 0
     shared: int = 0  # what it holds on cards that have no memory of their own
     pageable: int = 0  # the part of the weights that the kernel may drop and read again
-    checkpoints: int = 0
+    checkpoints: int = 0  # what is reserved for them
 
     @property
     def growth(self) -> int:
@@ -85,6 +84,7 @@ class Placement:
     layers: int | None = None
     spill: str = ""  # what is on the CPU that the user did not put there
     fits: bool = True
+    checkpoint_bytes: int = 0  # if every slot had its most
 
     @property
     def outline(self) -> object:
@@ -223,17 +223,19 @@ def place(request: Request, room: Room, limit: int = MAX_CONTEXT, sharers: int =
     trial = search.on_cards(demand)
     fits = bool(trial and trial.uses[HOST].firm <= room[HOST])
     trial = trial or search.balanced(demand, search.choices[-1])
-    trial.uses[HOST], limits = _with_growth(trial.demand, trial.uses[HOST], room[HOST], sharers)
+    growth = plan_growth(trial.demand, room[HOST] - _HOST_MARGIN - trial.uses[HOST].total, sharers)
+    trial.uses[HOST] = trial.uses[HOST]._replace(prompt_cache=growth.prompt_cache, checkpoints=growth.reserved)
     return Placement(
         request.basis,
         [card.id for card in trial.cards],
-        _options(request, asked, trial) | limits,
+        _options(request, asked, trial) | growth.options,
         trial.uses,
         context=demand.for_one_request(min(cells_per_stream(demand), demand.context or 0)),
         gpu_layers=layers_on_gpu(demand) if trial.cards else 0,
         layers=len(asked.shape.layers) + 1,
         spill=spill,
         fits=fits,
+        checkpoint_bytes=growth.checkpoints,
     )
 
 
@@ -248,24 +250,6 @@ def _spilled(search: Search, asked: Demand, narrow: Demand, widest: Callable[[De
     if layers := search.most_layers(narrow):
         return replace(narrow, gpu_layers=layers), f"{experts}{count + 1 - layers} of its {count + 1} layers"
     return replace(narrow, cpu_experts=asked.cpu_experts), ""
-
-
-def _with_growth(demand: Demand, use: Use, room: int, sharers: int) -> tuple[Use, dict[str, str]]:
-    """The host's use with its prompt cache and checkpoints, and the options that hold those to a share of the room."""
-    limits: dict[str, str] = {}
-
-    def share(unit: int) -> int:
-        """A power of two, so that a little more or less free memory gives the same files."""
-        count = (room - _HOST_MARGIN - use.total) // (sharers + 1) // unit
-        return 1 << count.bit_length() - 1 if count > 0 else 0
-
-    if demand.prompt_cache is None:
-        use = use._replace(prompt_cache=min(share(64 * MIB) * 64 * MIB, DEFAULT_PROMPT_CACHE))
-        limits |= {"cache-ram": str(use.prompt_cache // MIB)} if use.prompt_cache < DEFAULT_PROMPT_CACHE else {}
-    count, size = demand.checkpoints.per_slot, checkpoint_bytes(demand) * demand.slots
-    if size and demand.checkpoints.is_open and (fewer := max(share(size), _LEAST_CHECKPOINTS)) < count:
-        count, limits["ctx-checkpoints"] = fewer, str(fewer)
-    return use._replace(checkpoints=count * size), limits
 
 
 def _options(request: Request, asked: Demand, trial: Trial) -> dict[str, str]:

@@ -17,7 +17,7 @@ _RESERVED = {
     "User": "write `user` above the first [table]",
     "Group": "use SupplementaryGroups",
 }
-# With cgroup v1. One that has a successor set a limit, which the model must not lose in silence.
+# These went with cgroup v1. One that has a successor set a limit, which the model must not lose in silence.
 _DROPPED = {
     "CPUAccounting": None, "BlockIOAccounting": None, "CPUShares": "CPUWeight", "MemoryLimit": "MemoryMax",
     "BlockIOWeight": "IOWeight", "BlockIOReadBandwidth": "IOReadBandwidthMax",

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ from llamad.plan import advice, ledger
 from llamad.plan.cards import AMD, NVIDIA, Card
 from llamad.plan.ledger import Holding, Pool, Tenant
 from llamad.plan.placement import HOST, MARGIN, Request, Search, place
+from llamad.plan.room import Room
 from tests.support import shapes
 
 GIB = 1 << 30
@@ -70,9 +72,7 @@ def test_a_placement_that_fits_overcommits_nothing_and_keeps_what_was_asked(card
     placement = place(request, room)
     if placement.fits:
         assert all(placement.uses[key].total + MARGIN <= room[key] for key in placement.cards)
-        assert placement.uses[HOST].firm + placement.uses[HOST].prompt_cache <= room[HOST]
-        is_least = placement.options.get("ctx-checkpoints") == "4"
-        assert is_least or placement.uses[HOST].firm + placement.uses[HOST].growth <= room[HOST]
+        assert placement.uses[HOST].firm + placement.uses[HOST].growth <= room[HOST]
         assert not ledger.refusal(request, placement, ledger.empty_pools(cards, ram * GIB))
     assert bool(placement.cards) == bool(cards)
     assert given["may_choose"] or placement.cards == [each.id for each in cards]
@@ -199,8 +199,21 @@ def test_checkpoints_are_held_to_the_ram_that_there_is_unless_the_user_counted_t
     cards = [card(0, 24)]
     roomy, usual, tight = (place(ask(HYBRID, cards), room_of(cards, ram)) for ram in (128, 32, 2))
     assert [each.options.get("ctx-checkpoints") for each in (roomy, usual, tight)] == [None, "16", "4"]
-    assert roomy.uses[HOST].checkpoints // GIB == 19 and tight.fits and tight.context == 32768
+    assert roomy.checkpoint_bytes // GIB == 19 and tight.fits and tight.context == 32768
+    assert [each.uses[HOST].checkpoints == each.checkpoint_bytes for each in (roomy, usual, tight)] == [
+        True,
+        True,
+        False,
+    ]
     own = place(ask(HYBRID, cards, checkpoints=Checkpoints(32)), room_of(cards, 32))
-    assert "ctx-checkpoints" not in own.options and own.uses[HOST].checkpoints == roomy.uses[HOST].checkpoints
+    assert "ctx-checkpoints" not in own.options and own.checkpoint_bytes == roomy.checkpoint_bytes
     dense = place(ask(THREE, cards), room_of(cards, 2))
     assert "ctx-checkpoints" not in dense.options and not dense.uses[HOST].checkpoints
+
+
+@pytest.mark.parametrize("checkpoints", [Checkpoints(32, is_open=True), Checkpoints(64)])
+def test_checkpoints_that_might_fill_the_ram_do_not_make_a_small_model_evict_their_owner(checkpoints):
+    cards = [card(0, 24)]
+    pools, small = ledger.empty_pools(cards, 4 * GIB), ask(SMALL, cards, "small")
+    admit(ask(HYBRID, cards, "chat", checkpoints=checkpoints, slots=8), [], pools)
+    assert Room({"small": small}, [], {"small": pools}, ["chat"]).is_enough("small", frozenset())
