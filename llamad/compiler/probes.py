@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -151,20 +152,20 @@ class Probes:
 
     def _run(self, sandbox: Sandbox, command: list[str]) -> _Answer:
         script = _WITH_EMPTY_INI if command[-1] == "--help" else _WITH_NO_INI
-        # Killing the shell would leave a hung binary behind, or a wrapper's child. `timeout` ends them all.
-        command = ["timeout", "-s", "KILL", str(TIME_LIMIT + 1), *command]
         # On its input, because a daemon-reload at the wrong moment changes each $ in a transient unit's command.
         script = f"set -- {shlex.join(command)}\n{script}\n"
         argv, extra = self._enter(sandbox, ["/bin/sh"])
+        # It ends a wrapper's children too. Python's own timeout does not, and polls in steps of up to 50 ms.
+        argv, began = ["timeout", "-s", "KILL", str(TIME_LIMIT), *argv], time.monotonic()
         try:
             # Not pipes, so that LimitFSIZE bounds a flood. Not on a disk, which may be full.
             with open(os.memfd_create("out"), "rb") as out, open(os.memfd_create("err"), "rb") as err:
                 streams: dict[str, Any] = {"input": os.fsencode(script), "stdout": out, "stderr": err}
-                status = subprocess.run(argv, timeout=TIME_LIMIT, check=False, **streams, **extra).returncode
+                status = subprocess.run(argv, check=False, **streams, **extra).returncode
+                if status and time.monotonic() - began >= TIME_LIMIT:
+                    return _Answer(1, "", f"it did not finish within {TIME_LIMIT} s; see its --help in a shell")
                 texts = (os.pread(file.fileno(), _MAX_OUTPUT, 0).decode(errors="replace") for file in (out, err))
                 return _Answer(status, *texts)
-        except subprocess.TimeoutExpired:
-            return _Answer(1, "", f"it did not finish within {TIME_LIMIT} s; see what its --help does in a shell")
         except OSError as error:
             return _Answer(1, "", str(error))
 

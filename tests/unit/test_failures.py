@@ -57,5 +57,7 @@ def test_a_probe_that_hangs_leaves_no_child_of_its_wrapper(tmp_path, monkeypatch
     monkeypatch.setattr(probes, "TIME_LIMIT", 0.5)
     wrapper = probes.Target(["sh", "-c", f"sleep 20 & echo $! >{tmp_path}/pid; wait"], Sandbox(), [])
     assert probes.Probes(direct.enter).output(wrapper, [word]) == ""
-    child = psutil.Process(int((tmp_path / "pid").read_text()))
-    wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 10)
+    pid = int((tmp_path / "pid").read_text())
+    wait_for(lambda: not any(each.pid == pid and each.info["cmdline"] for each in psutil.process_iter(["cmdline"])), 10)
+    with pytest.raises(probes.Inconclusive, match="did not finish within"):
+        probes.Probes(direct.enter).build(wrapper)
