@@ -51,6 +51,7 @@ def test_changes_keys_logs_contexts_and_homes_are_out_of_reach(host):
 def test_no_socket_of_systemd_takes_calls_from_a_sandbox_and_names_still_resolve(host):
     host.sh("mkdir -p /run/systemd/resolve; echo 'nameserver 127.0.0.53' >/run/systemd/resolve/stub-resolv.conf")
     host.configure("one", SMALL)
+    host.sh("systemctl stop llamad-gateway")  # at boot, systemd-resolved comes before both
     host.sh("systemctl start llamad@one; curl -sf 127.0.0.1:9930/health")
     assert "io.systemd.DynamicUser" in host.sh("find /run/systemd -type s")
     for unit in ("llamad@one", "llamad-gateway"):

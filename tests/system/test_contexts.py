@@ -56,7 +56,8 @@ def test_a_saved_conversation_is_private_and_outlives_the_daemon(host):
     host.sh(f"touch {stray}; systemd-tmpfiles --boot --remove --clean --prefix=/var/lib/llamad")
     assert host.sh("ls /var/lib/llamad/a/contexts").split() == ["CACHEDIR.TAG"]
     host.sh("rm /etc/llamad/a.toml")
-    wait_for(lambda: not host.sh("find /run/llamad/contexts /var/lib/llamad -path '*/a/*'"))
+    left = "find /run/llamad/contexts /var/lib/llamad -path '*/a/*' || echo 'a folder went away under it'"
+    wait_for(lambda: not host.sh(left))
 
 
 @pytest.mark.parametrize("kind", [None, shapes.sliding_window, shapes.hybrid], ids=["dense", "window", "hybrid"])
