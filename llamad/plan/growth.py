@@ -25,11 +25,13 @@ def plan_growth(demand: Demand, spare: int, sharers: int) -> Growth:
         spare -= cache  # one that the user has set is counted already
         if cache < DEFAULT_PROMPT_CACHE:
             options["cache-ram"] = str(cache // MIB)
-    share = max(spare // (sharers + 1), 0)
     count, size = demand.checkpoints.per_slot, checkpoint_bytes(demand) * demand.slots
-    if size and demand.checkpoints.is_open and (fewer := max(_steps(share, size), _LEAST_CHECKPOINTS)) < count:
+    if not size:
+        return Growth(cache, 0, 0, options)
+    fitting = _steps(spare // (sharers + 1), size)
+    if demand.checkpoints.is_open and (fewer := max(fitting, _LEAST_CHECKPOINTS)) < count:
         count, options["ctx-checkpoints"] = fewer, str(fewer)
-    return Growth(cache, count * size, min(count * size, _steps(share, size or 1) * size), options)
+    return Growth(cache, count * size, min(count, fitting) * size, options)
 
 
 def _steps(room: int, size: int) -> int:
