@@ -143,6 +143,15 @@ def _ports(host: HostConfig, models: Review, status: Status | None) -> Findings:
                 port = found.laddr.port
                 yield f"{holder} holds port {port}, which {wanted[port]} wants; stop it, or change the port"
     places = [("the gateway", address) for address, _ in host["listen"] if host["allow-anonymous"]]
+    keyed = [name for name, launch in models.launches.items() if launch.api_key]
+    if keyed and not all(ipaddress.ip_address(address).is_loopback for _, address in places):
+        unkeyed = ", ".join(name for name in models.launches if name not in keyed)
+        yield (
+            f"{keyed[0]} has keys but the gateway has `allow-anonymous`, as after an import of a router with keys, so "
+            f"anyone on the network can use {unkeyed + ' and ' if unkeyed else ''}any model that you add; in "
+            f"{host.source.path}, replace that line with the `api-key-file` line of {keyed[0]}.toml"
+        )
+        places = []
     places += [
         (name, launch.endpoint.host)
         for name, launch in models.launches.items()

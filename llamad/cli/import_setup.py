@@ -10,14 +10,16 @@ import tomlkit
 
 from llamad.cli import caller
 from llamad.cli.setup import model_files
+from llamad.compiler.secrets import names_keys
 from llamad.config.folder import HOST_FILE, HostConfig
-from llamad.config.model import Layer, ModelConfig
+from llamad.config.model import ModelConfig
 from llamad.config.saving import save
 from llamad.config.source import Source, read_text, text_in
 from llamad.control.text import printable
+from llamad.importers.exposure import GATEWAY, Destination, is_local
 from llamad.importers.found import Found
 from llamad.importers.read import read_setup
-from llamad.importers.render import GATEWAY, Folder, render
+from llamad.importers.render import Folder, render
 from llamad.problems import Invalid, summary
 
 
@@ -28,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         found = read_setup(text, path, caller.home())
     except Invalid as fault:
         raise Invalid(f"{arguments.file}: {fault.message}", fault.fix) from None
-    folder = render(found, _ports_in(Path(arguments.out)) if arguments.out else {})
+    folder = render(found, _destination(Path(arguments.out)) if arguments.out else Destination())
     if arguments.out:
         _write(folder, Path(arguments.out), found)
     else:
@@ -37,8 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
             print(*map(printable, f"# {name}.toml\n{tomli_w.dumps(table)}".splitlines()), "", sep="\n")
         found.advice += [f"{name} would hold its keys." for name in folder.keys]
         found.advice.append("Nothing was written; --out /etc/llamad does that.")
-    if "listen" in folder.host.get("gateway", {}):
-        found.advice.append(f"The gateway also listens on {found.listen}, so clients keep their base URL.")
+    if listen := folder.host.get("gateway", {}).get("listen"):
+        found.advice.append(f"The gateway also listens on {listen[-1]}, so clients keep their base URL.")
     if folder.at_boot:
         found.advice.append(
             f"To run at boot: sudo systemctl enable --now {' '.join(f'llamad@{name}' for name in folder.at_boot)}"
@@ -50,10 +52,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _ports_in(folder: Path) -> dict[int, str]:
-    paths = model_files(folder)[0] if folder.is_dir() else {}
-    configs = (ModelConfig.read(name, Source.read(path), Layer()) for name, path in paths.items())
-    return {config["port"]: config.name for config in configs if config["port"]}
+def _destination(folder: Path) -> Destination:
+    paths, host = model_files(folder)[0] if folder.is_dir() else {}, HostConfig.read(folder)
+    configs = [ModelConfig.read(name, Source.read(path), host.defaults) for name, path in paths.items()]
+    return Destination(
+        ports={config["port"]: config.name for config in configs if config["port"]},
+        models_without_keys=[config.name for config in configs if not names_keys(config)],
+        has_gateway_keys=bool(host["api-key-file"]),
+        allows_anonymous=host["allow-anonymous"],
+        is_on_the_network=not all(is_local(address) for address, _ in host["listen"]),
+    )
 
 
 def _write(folder: Folder, into: Path, found: Found) -> None:
@@ -78,7 +86,7 @@ def _merged(path: Path, tables: dict[str, dict[str, Any]], found: Found) -> str:
     document = tomlkit.parse(read_text(path))
     for name, settings in tables.items():
         table = document.setdefault(name, tomlkit.table())
-        if table.keys() & {"listen", "api-key-file"} and settings.pop("allow-anonymous", None):
+        if "listen" in table and settings.pop("allow-anonymous", None):
             found.skip("gateway.allow-anonymous", f"it would open what {path} has closed")
         for key, value in list(settings.items()):
             if key not in table:

@@ -3,6 +3,7 @@
 import ipaddress
 import re
 
+from llamad.compiler.secrets import names_keys
 from llamad.config.model import ModelConfig, plain_name
 from llamad.config.source import Entry
 from llamad.engine.endpoint import Endpoint
@@ -64,8 +65,7 @@ def endpoint(config: ModelConfig, wishes: Wishes, layout: Layout, problems: list
     sleeps = "sleep-idle-seconds" in wishes and str(wishes["sleep-idle-seconds"].value) != "-1"
     host = config["host"]
     if config["port"]:
-        has_key = config["api-key-file"] or "api-key" in wishes or "LLAMA_API_KEY" in config.env
-        if not (ipaddress.ip_address(host).is_loopback or has_key or config["allow-anonymous"]):
+        if not (ipaddress.ip_address(host).is_loopback or names_keys(config) or config["allow-anonymous"]):
             fix = 'add api-key-file = "/etc/llamad/NAME.key", or allow-anonymous = true'
             problems.append(config.entry("host").problem(f"on {host} anyone could use this model with no key", fix))
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamad.compiler.access import Missing
 from llamad.compiler.files import Files
-from llamad.config.model import ModelConfig
+from llamad.config.model import ModelConfig, plain_name
 from llamad.config.source import SECRET_NAME, Entry, read_text
 from llamad.engine.wishes import Wishes
 from llamad.plan.launch import API_KEYS, TLS_KEY
@@ -26,6 +26,12 @@ def _is_secret(entry: Entry) -> bool:
 
 def plain_env(config: ModelConfig) -> dict[str, str]:
     return {name: entry.value for name, entry in config.env.items() if not _is_secret(entry)}
+
+
+def names_keys(config: ModelConfig) -> bool:
+    """Whether clients need a key for this model, in any of the ways to say so."""
+    is_inline = any(plain_name(entry.key) in ("api-key", "LLAMA-API-KEY") for entry in config.server)
+    return bool(config["api-key-file"] or is_inline or "LLAMA_API_KEY" in config.env)
 
 
 def take_secrets(config: ModelConfig, wishes: Wishes, files: Files, problems: list[Problem]) -> Secrets:

@@ -43,6 +43,8 @@ def servers_of(command: Command, found: Found, depth: int = 0) -> list[Server]:
         if not any(key.startswith(_SOURCES) for key in [*options, *flags.from_environment(env)[0]]):
             found.skip(f"`{shlex.join(words)}`", "it serves no model")
             return []
+        # A variable that is not known here could stand for more options.
+        found.may_lack_keys |= any(word.startswith(("$", "`")) for word in words[at + count :])
         for stray in strays:
             found.skip(f"the argument {stray!r}", "it follows no option")
         server = Server(options, program=words[at : at + count], env=env, folder=command.folder)
@@ -53,6 +55,7 @@ def servers_of(command: Command, found: Found, depth: int = 0) -> list[Server]:
         text = found.companion(os.path.join(command.folder or found.folder, script))
         if text and (servers := servers_in(text, inner, depth + 1)):
             return servers
+    found.may_lack_keys |= program == "eval"
     found.skip(f"`{shlex.join(words)}`", "it is no llama-server, nor a script here that runs one")
     return []
 
@@ -81,4 +84,5 @@ def _take_wrappers(words: list[str], server: Server, found: Found) -> None:
             server.service |= {name: match.expand(value) for name, value in directives.items()}
             text = text.replace(match[0], "")
     if text.strip():
+        found.may_lack_keys = True  # a secrets manager passes them on in variables
         found.skip(f"the wrapper `{text.strip()}`")

@@ -12,6 +12,7 @@ from llamad.importers.found import Found, Server
 _RUN_SWITCHES = re.compile(r"-[dit]+|--(rm|init|detach|interactive|tty|privileged|read-only)")
 # These say how the container runs, which llamad's own unit now does.
 _OWN_BUSINESS = ("name", "container_name", "restart", "runtime", "rm", "healthcheck", "deploy", "gpus", "entrypoint")
+_MAY_HOLD_KEYS = ("secret", "secrets", "extends", "env-host")
 
 
 @dataclass
@@ -52,6 +53,8 @@ def of_run(words: list[str], found: Found) -> list[Server]:
                 container.cards = value.strip("'\"").partition("device=")[2].split(",")
             elif flag == "name":
                 container.name = value
+            elif flag in _MAY_HOLD_KEYS:
+                found.skip_variables(f"the container's --{flag} {value}")
             elif flag not in _OWN_BUSINESS:
                 found.skip(f"the container's --{flag} {value}")
     return _server(container, found)
@@ -89,6 +92,7 @@ def of_compose(services: dict[str, Any], variables: dict[str, str], found: Found
         for server in _server(container, found):
             server.at_boot = service.get("restart") in ("always", "unless-stopped")
             servers.append(server)
+            found.may_lack_keys |= any(key in service for key in _MAY_HOLD_KEYS) or "api-key" in _entrypoint(service)
             for key in service.keys() - {
                 "image",
                 "command",
@@ -101,6 +105,11 @@ def of_compose(services: dict[str, Any], variables: dict[str, str], found: Found
             }:
                 found.skip(f"`{key}` of the service {name}")
     return servers
+
+
+def _entrypoint(service: dict[str, Any]) -> str:
+    words = service.get("entrypoint") or []
+    return " ".join(map(scalar, words if isinstance(words, list) else [words]))
 
 
 def scalar(value: object) -> str:
@@ -132,11 +141,13 @@ def _server(container: _Container, found: Found) -> list[Server]:
                 return os.path.normpath(f"{source}/{value[len(target) :]}")
         return value
 
+    found.may_lack_keys |= any(word.startswith("$") for word in container.words)
     options = {name: on_host(value) for name, value in options.items()}
     for mapping in container.ports:
         *outside, inside = mapping.partition("/")[0].split(":")
         if outside and inside == str(options.get("port", 8080)):
-            options |= {"port": flags.typed("port", outside[-1]), "host": ":".join(outside[:-1]) or "0.0.0.0"}
+            host = ":".join(outside[:-1]).strip("[]") or "0.0.0.0"
+            options |= {"port": flags.typed("port", outside[-1]), "host": host}
             break
     else:
         if not container.on_host_network:  # only other containers could reach it

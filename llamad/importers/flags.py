@@ -72,3 +72,8 @@ def from_environment(env: Mapping[str, str]) -> tuple[Options, dict[str, str]]:
     names = [name for name in env if name.startswith("LLAMA_ARG_") or name == "LLAMA_API_KEY"]
     options = {long_name(name): typed(long_name(name), env[name]) for name in names}
     return options, {name: value for name, value in env.items() if name not in names}
+
+
+def keys_in(value: Any) -> list[str]:
+    """Return the keys of `--api-key`, which can be repeated and can hold a list."""
+    return [key for item in _listed(value) for key in str(item).split(",") if key]

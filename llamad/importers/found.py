@@ -15,6 +15,25 @@ MAX_TEXT = 8 << 20  # all that is read, with its variables, macros and scripts f
 Options = dict[str, Any]  # by long name; a switch is True
 
 
+@dataclass(eq=False)
+class Manager:
+    """A router or a llama-swap: clients called it, and it started the servers."""
+
+    host: str | None = None  # None where the input does not say
+    port: object = 8080
+    keys: list[str] = field(default_factory=list)
+    key_file: str | None = None
+    has_tls: bool = False
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.keys or self.key_file)
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in str(self.host) else f"{self.host}:{self.port}"
+
+
 @dataclass
 class Server:
     """One llama-server, as its old setup ran it."""
@@ -24,7 +43,7 @@ class Server:
     program: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     folder: str | None = None  # its working directory
-    is_managed: bool = False  # a router or llama-swap started it, and clients called that
+    manager: Manager | None = None
     top: dict[str, Any] = field(default_factory=dict)
     service: dict[str, Any] = field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -37,11 +56,9 @@ class Found:
     home: str  # what ~ means in it
     servers: list[Server] = field(default_factory=list)
     limits: dict[str, Any] = field(default_factory=dict)
-    listen: str | None = None  # where its router did
-    keys: list[str] = field(default_factory=list)  # its router's
     notes: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
-    may_lack_keys: bool = False  # a file of variables could not be read
+    may_lack_keys: bool = False  # a part that could hold a key was not read
     _spent: int = 0
 
     def spend(self, characters: int) -> None:

@@ -1,12 +1,10 @@
 """What was found, as the files of a config folder."""
 
 import contextlib
-import ipaddress
 import os
 import pwd
 import re
 import stat
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,12 +14,10 @@ import tomli_w
 from llamad.config.folder import name_from
 from llamad.config.kinds import truth
 from llamad.config.saving import mode_for
-from llamad.config.settings import HOST_TABLES
-from llamad.importers import flags
-from llamad.importers.found import Found, Server
+from llamad.importers import exposure, flags
+from llamad.importers.found import Found, Manager, Server
 
 GATEWAY_KEYS = "gateway.key"
-GATEWAY: str = HOST_TABLES["gateway"]["listen"].default
 _PATH = re.compile(r".*\.(gguf|jinja|json|txt|gbnf|pem|key|crt)|\.{1,2}/.*", re.IGNORECASE)
 _PATH_OPTION = re.compile(r"(?!hf-).*-(file|path|dir)|path|lora|mmproj|model-draft")
 # llamad sets these itself.
@@ -43,27 +39,26 @@ class Folder:
         return files | {path: (text, mode_for(text)) for path, text in texts.items()}
 
 
-def render(found: Found, ports: Mapping[int, str]) -> Folder:
-    """`ports` are those that other models have."""
-    folder = Folder(ports=dict(ports))
+def render(found: Found, destination: exposure.Destination) -> Folder:
+    folder = Folder(ports=dict(destination.ports))
+    at_gateway = exposure.manager_for_gateway_keys(found, destination)
+    gateway: dict[str, Any] = {}
     for server in found.servers:
         name = base = name_from(server.name or _name_of(server))
         while name in folder.models or name == "llamad":
             name = f"{base[:58]}-{len(folder.models) + 1}"
             base += "x" * (name in folder.models)
         table = folder.models[name] = model_table(name, server, found, folder)
-        folder.at_boot += [name] * (server.at_boot if server.is_managed else "port" in table)
+        folder.at_boot += [name] * (server.at_boot if server.manager else "port" in table)
         if "user" not in table and (owner := _only_reader(table)):
             table["user"] = owner
-    gateway: dict[str, Any] = {}
-    if found.keys:
-        gateway["api-key-file"] = _key_file(GATEWAY_KEYS, found.keys, found, folder)
+        if server.manager and server.manager is at_gateway:
+            gateway = gateway or {"api-key-file": _managers_keys(GATEWAY_KEYS, at_gateway, server, found, folder)}
+        elif server.manager and server.manager.has_keys and "api-key-file" not in table:
+            table["api-key-file"] = _managers_keys(f"{name}.key", server.manager, server, found, folder)
+    if gateway:
         found.notes.append("the gateway now wants these keys for every model, also for those that it had before")
-    if found.listen and found.listen != GATEWAY:
-        host, _, port = found.listen.rpartition(":")
-        is_same_port = port == GATEWAY[-4:] and host == "0.0.0.0"
-        gateway["listen"] = [GATEWAY] * (not is_same_port) + [f"[{host}]:{port}" if ":" in host else found.listen]
-        gateway |= _as_open_as_it_was("the gateway", host, bool(found.keys), found)
+    gateway |= exposure.gateway_listening(found, folder.models, destination, has_keys=bool(gateway))
     folder.host = {key: table for key, table in (("limits", found.limits), ("gateway", gateway)) if table}
     return folder
 
@@ -73,6 +68,15 @@ def _only_reader(table: dict[str, Any]) -> str | None:
         status = os.stat(str(table["model"]))
         return pwd.getpwuid(status.st_uid).pw_name if status.st_uid and not status.st_mode & stat.S_IROTH else None
     return None
+
+
+def _managers_keys(name: str, manager: Manager, server: Server, found: Found, folder: Folder) -> str:
+    """Return the value of `api-key-file` that lets in the clients of a router or a llama-swap."""
+    if not manager.keys:
+        return str(_anchored(manager.key_file, server, found, is_path=True))
+    if manager.key_file:
+        found.skip(f"the keys in {manager.key_file}", f"add them to {name}")
+    return _key_file(name, manager.keys, found, folder)
 
 
 def _key_file(name: str, keys: list[str], found: Found, folder: Folder) -> str:
@@ -92,22 +96,6 @@ def _name_of(server: Server) -> str:
     return str(options.get("alias") or stem).partition(",")[0].lower()
 
 
-def _as_open_as_it_was(what: str, host: str, has_key: bool, found: Found) -> dict[str, bool]:
-    try:
-        is_local = host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        is_local = False
-    if is_local or has_key:
-        return {}
-    if found.may_lack_keys:
-        found.notes.append(
-            f"{what} may have had a key in a file that was not read; add api-key-file or allow-anonymous"
-        )
-        return {}
-    found.notes.append(f"{what} is open on {host} with no key, as before; `api-key-file` would close it")
-    return {"allow-anonymous": True}
-
-
 def model_table(name: str, server: Server, found: Found, folder: Folder, *, keeps_port: bool = True) -> dict[str, Any]:
     from_env, env = flags.from_environment(server.env)
     options = {
@@ -122,11 +110,10 @@ def model_table(name: str, server: Server, found: Found, folder: Folder, *, keep
     if binary := _binary(server, env, found):
         top["binary"] = binary
     host, port = options.pop("host", None), options.pop("port", None)
-    keys = options.pop("api-key", [])
-    if keys := [key for item in (keys if isinstance(keys, list) else [keys]) for key in str(item).split(",")]:
+    if keys := flags.keys_in(options.pop("api-key", [])):
         top["api-key-file"] = _key_file(f"{name}.key", keys, found, folder)
     top |= {"api-key-file": options.pop("api-key-file")} if "api-key-file" in options and not keys else {}
-    if server.is_managed:
+    if server.manager:
         if (seconds := options.pop("sleep-idle-seconds", -1)) != -1:
             top["idle-stop"] = f"{seconds}s"
     elif keeps_port and (holder := folder.ports.setdefault(port if isinstance(port, int) else 8080, name)) != name:
@@ -135,13 +122,14 @@ def model_table(name: str, server: Server, found: Found, folder: Folder, *, keep
         )
     elif port or host or keeps_port:
         top |= {"port": port or 8080} | ({"host": host} if host not in (None, "127.0.0.1") else {})
-        top |= _as_open_as_it_was(name, str(host or "localhost"), "api-key-file" in top, found)
+        if "api-key-file" not in top:
+            top |= exposure.anonymous_setting(name, str(host or "localhost"), found)
         guessed = " (8080 was assumed; the newest builds use 9931)" * (not port)
         found.advice.append(f"{name} keeps port {top['port']}{guessed}, so clients keep their base URL.")
     if truth(options.pop("mlock", False)):
         top["mlock"] = True
     top |= _cards(name, env, found) | server.top
-    if server.is_managed and server.name != name:
+    if server.manager and server.name != name:
         top["aliases"] = [server.name, *top.get("aliases", [])]
     for variable in (variable for variable in _DROPPED_VARIABLES if env.pop(variable, None) and variable != "PATH"):
         found.skip(f"the variable {variable}", "llamad gives each model folders of its own")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llamad.config.kinds import truth
 from llamad.importers import flags
-from llamad.importers.found import Found, Options, Server
+from llamad.importers.found import Found, Manager, Options, Server
 from llamad.problems import Invalid
 
 
@@ -49,8 +49,22 @@ def _in_folder(folder: Path) -> dict[str, Options]:
     return {name: options for name, options in found.items() if "model" in options and "mmproj" not in name}
 
 
+def _manager(tables: list[Options], *, has_command: bool, found: Found) -> Manager:
+    """Take what says who could call the router out of its preset's [*], its variables and its options."""
+    preset, from_env, given = tables
+    # The address in a preset is not the router's. With the preset alone it is our only hint, and says nothing of keys.
+    own = from_env | given if has_command else preset
+    found.may_lack_keys |= not has_command
+    manager = Manager(str(own.get("host") or "127.0.0.1"), own.get("port") or 8080, has_tls="ssl-key-file" in own)
+    for table in tables:
+        manager.keys += flags.keys_in(table.pop("api-key", []))
+        manager.key_file = table.pop("api-key-file", manager.key_file)
+    return manager
+
+
 def models_of(router: Server, preset: str | None, found: Found) -> list[Server]:
     """The router's own options outrank a model's section, which outranks [*]."""
+    from_env, env = flags.from_environment(router.env)
     given = dict(router.options)
     folder, path = given.pop("models-dir", None), given.pop("models-preset", None)
     if path and (preset := found.companion(os.path.join(router.folder or found.folder, str(path)))) is None:
@@ -67,9 +81,8 @@ def models_of(router: Server, preset: str | None, found: Found) -> list[Server]:
     for table in (shared, given):
         if "models-max" in table and (most := table.pop("models-max")):
             found.limits["max-loaded"] = most
-        found.keys += [key for key in str(table.pop("api-key", "")).split(",") if key]
-    host, port = (given.get(key, shared.get(key)) for key in ("host", "port"))
-    found.listen = f"{host or '127.0.0.1'}:{port or 8080}"
+    manager = _manager([shared, from_env, given], has_command=bool(router.options), found=found)
+    shared = from_env | shared
     servers = []
     for name, section in sections.items():
         found.spend(16 * len(options := shared | section | given))
@@ -81,5 +94,6 @@ def models_of(router: Server, preset: str | None, found: Found) -> list[Server]:
         if "stop-timeout" in options:
             top["drain-timeout"] = options.pop("stop-timeout")
         at_boot = bool(truth(options.pop("load-on-startup", False)))
-        servers.append(replace(router, options=options, name=name, top=top, is_managed=True, at_boot=at_boot))
+        server = replace(router, options=options, name=name, env=env, top=top, manager=manager, at_boot=at_boot)
+        servers.append(server)
     return servers

@@ -90,6 +90,7 @@ class Shell:
             else:
                 rest.append(word)
         if declares or not rest:
+            self.found.may_lack_keys |= any(_EXPANSION.search(word) for word in rest)  # as in export $(xargs <.env)
             self.variables |= {name: [value] for name, value in own.items()}
             for name in [*own, *rest]:
                 if (exports or name in self.env) and name in self.variables:

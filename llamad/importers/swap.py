@@ -5,7 +5,7 @@ from typing import Any
 
 from llamad.importers.command import servers_in
 from llamad.importers.containers import scalar
-from llamad.importers.found import Found, Server
+from llamad.importers.found import Found, Manager, Server
 from llamad.importers.shell import Shell
 from llamad.problems import Invalid, shown
 
@@ -17,12 +17,12 @@ def of_swap(config: dict[str, Any], found: Found) -> list[Server]:
     preloaded = ((config.get("hooks") or {}).get("on_startup") or {}).get("preload") or []
     groups = config.get("groups") or {}
     kept = [name for group in groups.values() if group.get("persistent") for name in group.get("members") or []]
+    manager = Manager(keys=[_filled(scalar(key), {}, found) for key in _list(config, "apiKeys", "the file")])
     servers = []
     for name, model in config["models"].items():
         for server in _model(str(name), model or {}, config, found):
-            server.at_boot = name in preloaded or name in kept
+            server.manager, server.at_boot = manager, name in preloaded or name in kept
             servers.append(server)
-    found.keys += [_filled(scalar(key), {}, found) for key in _list(config, "apiKeys", "the file")]
     if sharing := [key for key in ("groups", "matrix") if config.get(key)]:
         found.skip(f"`{sharing[0]}`", "models stay loaded side by side for as long as their memory fits")
     else:
@@ -68,7 +68,7 @@ def _model(name: str, model: dict[str, Any], config: dict[str, Any], found: Foun
     if not servers:
         found.skip(f"the model {name}", "its command runs no llama-server")
     for server in servers:
-        server.name, server.is_managed = name, True
+        server.name = name
         ttl = config.get("globalTTL") if model.get("ttl", -1) == -1 else model["ttl"]
         server.top |= {"idle-stop": f"{ttl}s" if isinstance(ttl, int) else scalar(ttl)} if ttl else {}
         server.top |= {"aliases": [*map(filled, _list(model, "aliases", name))]} if model.get("aliases") else {}

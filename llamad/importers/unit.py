@@ -1,5 +1,6 @@
 """A systemd service, with its environment files and its wrapper script."""
 
+import glob
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ _CARRIED = re.compile(
     r"Limit(?!MEMLOCK|CORE).*|CPU(?!Accounting).*|Memory(Max|High|SwapMax)|NUMA.*|Nice|IO.*|OOMScoreAdjust|Allowed.*"
 )
 _READ_HERE = ("ExecStart", "Environment", "EnvironmentFile", "User", "WorkingDirectory", "Type")
+_FENCES = ("IPAddressDeny", "PrivateNetwork", "NetworkNamespacePath", "RestrictNetworkInterfaces")
 _QUOTED = re.compile(r"""\\.|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'""")
 _WORD = re.compile(rf"(?:{_QUOTED.pattern}|\S)+")
 _ESCAPE = re.compile(r"""\\(?:x([0-7][0-9a-fA-F])|([nts\\"' ;]))""")
@@ -79,7 +81,13 @@ def of_unit(text: str, path: Path | None, found: Found) -> list[Server]:
     spent = set(re.findall(r"\$\{?(\w+)", last.get("ExecStart", ""))) if "-c" not in words[1:2] else set()
     env = {key: value for key, value in env.items() if key not in spent}
     servers = servers_of(Command(words, env, folder or None), found)
+    if path and any(path.parent.glob(f"{glob.escape(path.name)}.d/*.conf")):
+        found.skip_variables(f"the overrides in {path}.d")
+    fence = next((key for key in _FENCES if last.get(key, "no") not in ("", "no", "false")), None)
+    if fence:
+        found.notes.append(f"it now listens on loopback only, because {fence} kept the network out; see `host`")
     for server in servers:
+        server.options |= {"host": "127.0.0.1"} if fence else {}
         server.at_boot = True
         server.name = instance if len(servers) == 1 else ""
         server.service |= {key: value for key, value in rows if _CARRIED.fullmatch(key)}

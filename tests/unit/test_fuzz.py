@@ -22,6 +22,7 @@ from llamad.engine.build import Build
 from llamad.engine.demand import read_demand
 from llamad.engine.help import parse_help
 from llamad.engine.wishes import read_wishes
+from llamad.importers.exposure import Destination
 from llamad.importers.read import read_setup
 from llamad.importers.render import render
 from llamad.plan.placement import HOST, Request, place
@@ -104,7 +105,7 @@ def test_a_toml_file(tmp_path):
 def test_a_setup_to_import(tmp_path):
     for text in texts(SETUPS, 2000):
         with contextlib.suppress(Invalid):
-            folder = render(read_setup(text, tmp_path / "setup", "/home/u"), {})
+            folder = render(read_setup(text, tmp_path / "setup", "/home/u"), Destination())
             assert all(tomli_w.dumps(table).encode() is not None for table in [*folder.models.values(), folder.host])
 
 

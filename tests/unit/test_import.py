@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demo import downloads
+from llamad.importers.exposure import Destination
 from llamad.importers.read import read_setup
 from llamad.importers.render import render
 from llamad.problems import Invalid
@@ -16,7 +17,7 @@ from llamad.problems import Invalid
 
 def imported(text, path=None):
     found = read_setup(text, path, "/home/u")
-    return render(found, {}), "\n".join(found.notes + found.advice)
+    return render(found, Destination()), "\n".join(found.notes + found.advice)
 
 
 def only(text, path=None):
@@ -96,11 +97,75 @@ COMPOSE = "services:\n  a:\n    image: llama.cpp\n    command: -m /m.gguf --host
         COMPOSE("", "ports: ['1:8080']\n    env_file: nowhere"),
         COMPOSE("", "ports: ['1:8080']\n    environment: [LLAMA_API_KEY]"),
         COMPOSE("", "expose: [8080]"),
+        COMPOSE("", "ports: ['[::1]:1:8080']"),
+        COMPOSE("", "ports: ['1:8080']\n    extends: base"),
+        COMPOSE("", "ports: ['1:8080']\n    entrypoint: [/app/llama-server, --api-key, k]"),
+        "llama-server -m /m.gguf --host 0.0.0.0 --jinja $MORE",
+        "doppler run -- llama-server -m /m.gguf --host 0.0.0.0",
+        "export $(xargs <.env); llama-server -m /m.gguf --host 0.0.0.0",
+        "[Service]\nIPAddressDeny=any\nExecStart=llama-server -m /m.gguf --host 0.0.0.0",
+        "[*]\nhost = 0.0.0.0\n[m]\nmodel = /m.gguf\n",
     ],
 )
 def test_what_was_closed_is_not_opened_and_no_key_is_made_up(text):
     folder, _ = imported(text)
     assert not any(folder.keys.values()) and not any("allow-anonymous" in table for table in folder.models.values())
+    assert "allow-anonymous" not in folder.host.get("gateway", {})
+
+
+ROUTER = "llama-server --models-dir /nowhere --host 0.0.0.0"
+
+
+@pytest.mark.parametrize(
+    ("text", "file", "keys"),
+    [
+        (f"{ROUTER} --api-key-file /etc/keys", "/etc/keys", None),
+        (f"cd /srv; {ROUTER} --api-key-file keys", "/srv/keys", None),
+        (f"LLAMA_ARG_API_KEY_FILE=/etc/keys {ROUTER}", "/etc/keys", None),
+        (f"LLAMA_API_KEY=k {ROUTER}", "gateway.key", ["k"]),
+        (f"{ROUTER} --api-key a --api-key b,c", "gateway.key", ["a", "b", "c"]),
+    ],
+)
+def test_a_routers_keys_become_the_gateways(text, file, keys):
+    folder, said = imported(text)
+    assert folder.host["gateway"] == {"api-key-file": file, "listen": ["127.0.0.1:9930", "0.0.0.0:8080"]}
+    assert folder.keys.get(file) == keys and "no key" not in said
+
+
+def test_one_server_of_an_input_does_not_open_another():
+    folder, said = imported(f"{ROUTER} &\nllama-server -m /private.gguf --port 81")
+    assert not folder.host and "it would open private to the network too" in said
+    folder, _ = imported(f"{ROUTER} --api-key one &\n{ROUTER} --port 81 --api-key two")
+    assert [folder.keys[table["api-key-file"]] for table in folder.models.values()] == [["one"], ["two"]]
+    assert not folder.host
+    assert "listen" not in imported(f"{ROUTER} --api-key k --ssl-key-file /k --ssl-cert-file /c")[0].host["gateway"]
+    assert imported(ROUTER)[0].host["gateway"]["allow-anonymous"]
+
+
+def test_an_import_and_the_folder_that_it_goes_into_do_not_open_each_other(pit):
+    def run_import(text):
+        (file := pit.root / "run.sh").write_text(text)
+        return pit.llamad("import", file, "--out", pit.folder).stderr
+
+    pit.write("mine", "")
+    assert "it would open mine to the network too" in run_import(ROUTER)
+    assert not (pit.folder / "llamad.toml").exists()
+
+    (pit.folder / "model.toml").unlink()
+    (pit.folder / "llamad.toml").write_text('[gateway]\nlisten = "0.0.0.0:9930"\nallow-anonymous = true\n')
+    assert "nothing was written" in run_import("llama-server -m /private.gguf")
+    assert not (pit.folder / "private.toml").exists()
+    run_import(f"{ROUTER} --api-key-file /etc/keys")
+    assert tomllib.loads((pit.folder / "model.toml").read_text())["api-key-file"] == "/etc/keys"
+
+
+def test_doctor_finds_a_gateway_that_is_open_beside_models_with_keys(pit):
+    (pit.folder / "llamad.toml").write_text('[gateway]\nlisten = "0.0.0.0:8080"\nallow-anonymous = true\n')
+    (pit.folder / "keys").write_text("k\n")
+    pit.write("imported", 'api-key-file = "keys"\n')
+    pit.write("later", "")
+    said = pit.llamad("doctor", "--config-dir", pit.folder).stdout
+    assert "anyone on the network can use later and any model" in said and "line of imported.toml" in said
 
 
 def test_a_units_escapes_and_home_and_yamls_names():
@@ -244,7 +309,7 @@ def test_an_imported_swap_config_serves_the_names_and_filters_that_it_had(lab):
 
 def test_an_open_router_does_not_open_a_gateway_that_has_keys(pit):
     (pit.folder / "llamad.toml").write_text('[gateway]\napi-key-file = "k"\n')
-    (file := pit.root / "preset.ini").write_text("[*]\nhost = 0.0.0.0\n[m]\nmodel = /m.gguf\n")
+    (file := pit.root / "run.sh").write_text(ROUTER)
     assert "not carried over: gateway.allow-anonymous" in pit.llamad("import", file, "--out", pit.folder).stderr
     assert "allow-anonymous" not in (pit.folder / "llamad.toml").read_text()
 
