@@ -116,7 +116,7 @@ HOST_TABLES = {
         Setting("api-key-file", kinds.PATH, "A file of API keys, one per line."),
         Setting("allow-anonymous", kinds.BOOLEAN, "Serve beyond loopback with no key.", False),
         Setting("allow-origins", kinds.ORIGINS, "Web origins that may call it with no key, or `*`.", []),
-        Setting("allow-changes", kinds.BOOLEAN, "Open the routes that change a server or run its tools.", False),
+        Setting("allow-changes", kinds.BOOLEAN, "Also open routes that are unknown or change a server.", False),
     ),
 }
 

@@ -1,4 +1,4 @@
-"""Who may ask, from which web page, and for which routes."""
+"""Who may call the gateway: which keys, and from which web pages."""
 
 import base64
 import contextlib
@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from llamad.control.leases import Table, key_digest
 from llamad.gateway.refusal import Refusal
@@ -18,9 +17,6 @@ from llamad.gateway.wire import Request
 # Programs, not web pages: no site can take one of these origins.
 _APP_ORIGIN = re.compile(r"(app|tauri|vscode-webview|vscode-file)://")
 _ORIGIN_HOST = re.compile(r"https?://([^/]+)")
-_CHANGES = re.compile(r"(?i)/+(v1/+)?(slots|props|lora-adapters|models)(/|$)")
-_REACHES_OUT = re.compile(r"(?i)/+(v1/+)?(tools|cors-proxy|mcp)\b")
-_ODD_ESCAPE = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 _ASK_FOR_KEY = b'WWW-Authenticate: Basic realm="llamad", charset="UTF-8"\r\n'
 
 
@@ -123,16 +119,3 @@ def _wrong_key(request: Request, found: Pass, what: str) -> Refusal:
     message = f"this API key is not valid for {what}" if found.key else f"send an API key for {what}"
     # So that a browser asks for it, as the password.
     return Refusal(401, message, "invalid_api_key", _ASK_FOR_KEY * request.path.startswith("/upstream/"))
-
-
-def check_route(method: bytes, target: bytes, table: Table) -> None:
-    """llama-server also decodes %uXXXX and drops a #fragment, so a path with either could hide a closed route."""
-    raw = target.partition(b"?")[0]
-    if b"#" in target or _ODD_ESCAPE.search(raw):
-        raise Refusal(400, "the path holds a # or a % that is not an escape")
-    path = unquote(raw.decode())
-    if ".." in path.split("/") or not path.startswith("/") or not path.isprintable():
-        raise Refusal(400, "the path must start with / and hold neither .. nor control characters")
-    changes = _REACHES_OUT.match(path) or (method not in (b"GET", b"HEAD") and _CHANGES.match(path))
-    if changes and not table["allow_changes"]:
-        raise Refusal(403, "this route changes the server; allow-changes = true under [gateway] opens it")

@@ -11,12 +11,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import filterfalse
 
+import h11
+
+from llamad.gateway.paths import Filter
 from llamad.gateway.refusal import ClientLeft, Refusal
 from llamad.gateway.wire import MAX_HEAD_BYTES, Bytes, Request, Wire, set_timeout
 
 # How soon a client's leaving is noticed while the server is silent.
 _CHECK_SECONDS = 0.2
 _TOKEN_BYTES = 4096
+_MAX_FILTERED_BYTES = 16 << 20
 _NOT_FORWARDED = frozenset(
     b"authorization x-api-key connection keep-alive proxy-connection proxy-authorization te trailer upgrade expect "
     b"transfer-encoding content-length "
@@ -51,6 +55,7 @@ class Reply:
     tail: deque[bytes] = field(default_factory=lambda: deque(maxlen=4))
     opening: bytes = b""
     complete: bool = False
+    filter: Filter | None = None  # what its body must pass through
     has_own_key: bool = False  # the server gets the gateway's key, so a 401 is not the client's fault
 
     def keep_alive(self, comment: str) -> None:
@@ -98,6 +103,8 @@ def forward(connect: Callable[[], socket.socket], head: bytes, body: Bytes, repl
             raise NotThere("it is loading")
         if status == 401 and reply.has_own_key:
             raise NotThere("it refuses our key; see `api-key-file`")
+        if reply.filter and status // 100 == 2 and not head.startswith(b"HEAD "):
+            return _send_filtered(reply.filter(_whole_body(start + b"\r\n\r\n" + rest, server, reply.wire)), reply)
         is_chunked, length = bool(_CHUNKED.search(start)), _LENGTH.search(start)
         left = 0 if head.startswith(b"HEAD ") or status in (204, 304) else int(length[1]) if length else None
         if reply.early and not (status == 200 and is_chunked):
@@ -117,6 +124,29 @@ def forward(connect: Callable[[], socket.socket], head: bytes, body: Bytes, repl
         else:
             _counted(server, reply, left - len(rest))
     return None
+
+
+def _whole_body(received: bytes, server: socket.socket, wire: Wire) -> bytes:
+    parser, body = h11.Connection(h11.CLIENT), bytearray()
+    parser.send(h11.Request(method="GET", target="/", headers=[("Host", "localhost")]))
+    parser.receive_data(received)
+    with contextlib.suppress(h11.RemoteProtocolError):
+        while len(body) <= _MAX_FILTERED_BYTES:
+            event = parser.next_event()
+            if isinstance(event, h11.EndOfMessage):
+                return bytes(body)
+            if isinstance(event, h11.Data):
+                body += event.data
+            elif event is h11.NEED_DATA:
+                parser.receive_data(_receive(server, wire))
+    raise Refusal(502, f"the server's reply is cut short, or over the limit of {_MAX_FILTERED_BYTES >> 20} MiB")
+
+
+def _send_filtered(body: bytes, reply: Reply) -> None:
+    if reply.early:
+        raise Refusal(400, "this path does not stream")
+    reply.wire.reply(200, body, reply.headers)
+    reply.status, reply.complete = 200, True
 
 
 def _send(server: socket.socket, parts: list[Bytes], wire: Wire) -> None:

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 
 from llamad.control.client import CallError, Client, Unreachable
 from llamad.control.leases import Route
-from llamad.gateway import guard, routing
+from llamad.gateway import guard, paths, routing
 from llamad.gateway.book import Book
 from llamad.gateway.exchange import Exchange
 from llamad.gateway.refusal import ClientLeft, Refusal
@@ -71,7 +71,9 @@ class Gateway:
                 guard.admit_to(request, passed, wire.address, table, "", [])
             if self._own_route(request, reply, routes):
                 return None
-        guard.check_route(request.method, target, table)
+        target, reply.filter = paths.check(request.method, target, allow_changes=table["allow_changes"])
+        if reply.filter:  # a compressed reply could not be filtered
+            request.fields = [field for field in request.fields if field[0].lower() != b"accept-encoding"]
         route = routing.find(name or routing.model_named(request), routes)
         guard.admit_to(request, passed, wire.address, table, route["model"], route["keys"])
         if request.query("autoload") == "false" and self._book.state(route["model"]) not in _LOADED:

@@ -174,3 +174,22 @@ def test_the_server_does_not_judge_again_whom_the_gateway_has_let_in(forky):
     forky.sh("systemctl reload llamad")
     page = "-H 'Origin: http://localhost:3000' -H 'Sec-Fetch-Site: same-site' -H 'Host: host.docker.internal'"
     assert "Paris" in forky.chat(9930, page)
+
+
+def test_no_client_sees_the_reply_that_another_asked_to_continue(forky):
+    forky.configure("a", SMALL)
+    forky.sh("systemctl reload llamad")
+    messages = [{"role": "user", "content": "My PIN?"}, {"role": "assistant", "content": "It is zebra-4711, and"}]
+    forky.http(9930, "/v1/chat/completions", {"model": "a", "messages": messages, "max_tokens": 2})
+    assert "zebra" in forky.sh("curl -s --unix-socket /run/llamad/models/a/server.sock http://a/slots")
+    for path in (
+        "/slots",
+        "/slots?model=a",
+        "/upstream/a/slots",
+        "/upstream/a/%73lots",
+        "/props",
+        "/upstream/a/metrics",
+    ):
+        assert "zebra" not in forky.sh(f"curl -sf --compressed '127.0.0.1:9930{path}'")
+    used = next(slot for slot in forky.http(9930, "/slots") if "params" in slot)
+    assert (used["n_ctx"], used["params"]["max_tokens"], used["next_token"][0]["n_decoded"]) == (512, 2, 0)

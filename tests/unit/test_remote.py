@@ -23,6 +23,12 @@ class Echo(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(reply)
 
+    def do_GET(self):
+        """As a fork that shows what its slots hold, in chunks."""
+        body = json.dumps([{"id": 0, "prompt": "secret", "tokens": [4711], "params": {"stop": ["secret"], "seed": 1}}])
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        self.wfile.write(f"{len(body):x}\r\n{body}\r\n0\r\n\r\n".encode())
+
     def log_message(self, *_):
         pass
 
@@ -67,6 +73,20 @@ def test_only_the_files_own_key_and_name_leave_the_machine(lab, echo):
     assert status == 502 and "refuses our key" in text
     assert lab.status("far")["state"] == "remote" and "theirs" not in lab.llamad("status", "--json").stdout
     assert "nothing to start" in lab.llamad("start", "far").stderr
+
+
+def test_only_paths_and_fields_that_are_known_to_hold_no_conversation_pass(lab, echo):
+    threading.Thread(target=echo.serve_forever).start()
+    lab.write("far", f'url = "http://127.0.0.1:{echo.server_port}"\n', "")
+    lab.serve()
+    for path in ("/slots", "//slots/", "/v1/slots", "/upstream/far/%73lots"):
+        assert lab.call(path) == (200, '[{"id": 0, "params": {"seed": 1}}]')
+    for path in ("/slots/list", "/v1/stream?conv_id=1", "/v1/stream/1.js", "/v1/responses/1", "/v1/chat/completions"):
+        assert lab.call(path)[0] == 403
+    assert lab.call("/v1/streams/lookup", {})[0] == lab.call("/v1/responses", {}, "DELETE")[0] == 403
+    lab.host("allow-changes = true\n")
+    wait_for(lambda: lab.call("/slots/list")[0] == 200)
+    assert "secret" not in lab.call("/slots")[1]
 
 
 def test_a_certificate_is_checked(lab, echo):
