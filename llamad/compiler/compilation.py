@@ -48,6 +48,7 @@ class Compilation:
         self.request: Request | None = None
         self.card_fault: str | None = None
         self.inconclusive = False
+        self.client_keys: list[str] | None = None
         account = Account() if layout.systemd else Account.of(os.geteuid())
         self.user: Account | None = None
         with self.blaming(config.entry("user")):

@@ -24,6 +24,7 @@ class Files:
         self.missing: list[str] = []
         self.inputs: dict[str, Stamp | None] = {}
         self.stamps: dict[str, list[int]] = {}  # of what the server loads
+        self.secret_paths: list[str] = []
         self._home = home
         self._sandboxed = sandboxed
 

@@ -28,6 +28,9 @@ class Compiled:
     card_late: bool = False
     why_cpu: str | None = None
     facts: Facts | None = None
+    # These are read even where the file has an error, because a key must be revocable at any time.
+    client_keys: list[str] | None = None
+    secret_paths: list[str] = field(default_factory=list)
 
     def request(self, launch: Launch | None) -> Request | None:
         return self.requests.get(launch.placement.basis) if launch and launch.placement else None
@@ -62,4 +65,6 @@ def compile_model(
         work.gpus.late or bool(work.card_fault),
         work.gpus.why_cpu,
         work.facts,
+        work.client_keys,
+        work.files.secret_paths,
     )

@@ -23,6 +23,7 @@ class RemoteCompilation(Compilation):
         keys = keys_in_file(config.remote_key, self.files, self.problems) if config.remote_key else []
         inherited = read_wishes(config, Build([], reads_ini=False), [])
         secrets = take_secrets(config, inherited, self.files, self.problems)
+        self.client_keys = secrets.client_keys
         served = serving(config, {}, self.problems)
         if errors(self.problems):
             return None

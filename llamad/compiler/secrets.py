@@ -13,11 +13,14 @@ from llamad.engine.wishes import Wishes
 from llamad.plan.launch import API_KEYS, TLS_KEY
 from llamad.problems import URL_PASSWORD, Invalid, Problem
 
+_COMMENT = re.compile(r"(?:^|\s)#")
+
 
 @dataclass
 class Secrets:
     credentials: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+    client_keys: list[str] | None = field(default=None, repr=False)  # None if it needs none, and empty if none is valid
 
 
 def _is_secret(entry: Entry) -> bool:
@@ -31,7 +34,8 @@ def plain_env(config: ModelConfig) -> dict[str, str]:
 def names_keys(config: ModelConfig) -> bool:
     """Whether clients need a key for this model, in any of the ways to say so."""
     is_inline = any(plain_name(entry.key) in ("api-key", "LLAMA-API-KEY") for entry in config.server)
-    return bool(config["api-key-file"] or is_inline or "LLAMA_API_KEY" in config.env)
+    has_file = "api-key-file" in config.settings.keys() | config.refused
+    return bool(has_file or is_inline or "LLAMA_API_KEY" in config.env)
 
 
 def take_secrets(config: ModelConfig, wishes: Wishes, files: Files, problems: list[Problem]) -> Secrets:
@@ -52,6 +56,7 @@ def take_secrets(config: ModelConfig, wishes: Wishes, files: Files, problems: li
             secrets.env[variable] = str(entry.value)
     if config["api-key-file"]:
         keys += keys_in_file(config.entry("api-key-file"), files, problems)
+    secrets.client_keys = keys if names_keys(config) else None
     if keys:
         secrets.credentials[API_KEYS] = "".join(f"{key}\n" for key in keys)
     if (wish := wishes.pop("ssl-key-file", None)) and (text := _read(wish.entry, files, problems)) is not None:
@@ -62,23 +67,25 @@ def take_secrets(config: ModelConfig, wishes: Wishes, files: Files, problems: li
 def keys_in_file(entry: Entry, files: Files, problems: list[Problem]) -> list[str]:
     if (text := _read(entry, files, problems)) is None:
         return []
-    # Older builds would take a comment, or a key with its CR, as a key.
-    return _usable_keys([line for line in text.splitlines() if not line.lstrip().startswith("#")], entry, problems)
+    # llama-server would take a comment, or on older builds a CR, as part of a key.
+    return _usable_keys([_COMMENT.split(line, 1)[0] for line in text.splitlines()], entry, problems)
 
 
 def _usable_keys(lines: list[str], entry: Entry, problems: list[Problem]) -> list[str]:
     keys = [line.strip() for line in lines if line.strip()]
+    usable = [key for key in keys if key.isprintable() and not key.startswith("#")]
     if not keys:
         fix = "put one key on each line; `openssl rand -hex 24` makes one"
-        problems.append(entry.problem(f"`{entry.key}` holds no key", fix))
-    elif not all(key.isprintable() and not key.startswith("#") for key in keys):
+        problems.append(entry.problem(f"`{entry.key}` holds no key, so none is valid", fix))
+    elif usable != keys:
         problems.append(entry.problem("a key starts with # or holds a control character", "choose another key"))
-    return keys
+    return usable
 
 
 def _read(entry: Entry, files: Files, problems: list[Problem]) -> str | None:
     try:
-        path = Path(files.locate(files.absolute(str(entry.value), entry))[0].real)
+        files.secret_paths.append(written := files.absolute(str(entry.value), entry))
+        path = Path(files.locate(written)[0].real)
         text = read_text(path)
     except Invalid as fault:
         # Every user can read a problem, and this may be the key itself.

@@ -64,6 +64,7 @@ class ServerCompilation(Compilation):
         self.problems += combination_problems(wishes)
         endpoint = listener.endpoint(config, wishes, self.layout, self.problems)
         secrets = take_secrets(config, wishes, self.files, self.problems)
+        self.client_keys = secrets.client_keys
         if not build:
             self._model()
             return None

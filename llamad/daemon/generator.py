@@ -80,10 +80,11 @@ class Generator:
         model.deferred = None
         if clashes or not (launch := self._usable(model, model.compiled.launch)):
             kept = self._usable(model, model.kept)
-            return kept if kept and model.launch and kept.texts == model.launch.texts else model.launch
+            earlier = kept if kept and model.launch and kept.texts == model.launch.texts else model.launch
+            return earlier.with_keys(model.compiled.client_keys) if earlier else None
         usable = model.launch and not model.launch.download and (model.current or model.launch.digest != launch.digest)
         if launch.download and usable:  # that serves until the new model is here
-            return None
+            return model.launch.with_keys(model.compiled.client_keys) if model.launch else None
         self.set_rejection(model, None)
         if (run := model.current) and run.loaded_at and launch.disturbs(run.launch):
             model.deferred = launch
@@ -142,7 +143,7 @@ class Generator:
             if model.launch and model.launch.version == failed.version:  # not edited again meanwhile
                 earlier = model.rejection.versions if model.rejection else []
                 self.set_rejection(model, Rejection([*earlier, failed.version], cause))
-                await self._install({model: previous})
+                await self._install({model: previous.with_keys(model.compiled.client_keys if model.compiled else None)})
 
     async def set_refusal(self, model: Model) -> None:
         """A model with no drop-in is refused by the template itself."""

@@ -37,6 +37,8 @@ class Inputs:
                         self._changed(model)
                     elif model.compiled:
                         inputs[model] = model.compiled.inputs
+                elif model.config and model.compiled and not model.compiling:
+                    inputs[model] = {path: model.compiled.inputs[path] for path in model.compiled.secret_paths}
             if any(inputs.values()):
                 threading.Thread(target=self._look, args=[inputs], daemon=True).start()
 

@@ -192,6 +192,8 @@ class Sync:
                 requests=compiled.requests | kept.requests,
                 card_fault=kept.card_fault,  # what starts is the last good version
                 card_late=kept.card_late,
+                client_keys=kept.client_keys if compiled.client_keys is None else compiled.client_keys,
+                secret_paths=compiled.secret_paths + kept.secret_paths,
             )
             return both, kept.launch
         except Exception as error:  # a fault of ours in one file must not stop the others

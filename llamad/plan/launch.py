@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+import secrets
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llamad.control.leases import Remote
@@ -14,6 +15,8 @@ from llamad.plan.wanted import Wanted
 
 API_KEYS = "api-keys"
 TLS_KEY = "tls-key"
+# A server with no keys would let everyone in, so one that must let nobody in gets this key.
+_NOBODYS_KEY = secrets.token_hex(24)
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,16 @@ class Launch:
     @property
     def api_key(self) -> str | None:
         return self.process.credentials.get(API_KEYS, "").partition("\n")[0] or None
+
+    def with_keys(self, keys: list[str] | None) -> "Launch":
+        """Return an earlier launch with the keys that are valid now, so that going back to it revives none."""
+        if keys is None or not self.api_key:
+            return self
+        credentials = self.process.credentials | {API_KEYS: "".join(f"{key}\n" for key in keys or [_NOBODYS_KEY])}
+        if credentials == self.process.credentials:
+            return self
+        digest = hashlib.sha256(json.dumps([self.texts, credentials]).encode()).hexdigest()
+        return replace(self, digest=digest, process=replace(self.process, credentials=credentials))
 
     def server(self, timeout: float = 2) -> Server:
         return Server(self.endpoint, self.api_key, timeout)

@@ -1,5 +1,6 @@
 """The gateway under `llamad run`, with a real build, a real model and the official clients."""
 
+import contextlib
 import http.client
 import json
 import random
@@ -246,3 +247,37 @@ def test_the_quick_search_for_the_model_agrees_with_a_full_parse(name, before, a
     assert routing.model_named(Request(b"POST", b"/", [], {}, True, body.encode())) is None
     body = json.dumps({"messages": str(before), "model": name}, ensure_ascii=ascii_only, indent=indent)
     assert routing.model_named(Request(b"POST", b"/", [], {}, True, body.encode())) == name
+
+
+def test_a_key_is_revoked_whatever_else_is_wrong(lab):
+    keys, port = lab.root / "keys", free_port()
+    keys.write_text("alice # her laptop\nbob\t# his phone\nhash#inside\n")
+    top = f'port = {port}\napi-key-file = "{keys}"\n'
+    lab.model("a", top)
+    lab.model("stopped", f'api-key-file = "{keys}"\n')
+    lab.serve("a")
+
+    def valid(name="a"):
+        tried = ["alice", "bob", "hash#inside", "alice # her laptop", ""]
+        return [key for key in tried if lab.call(f"/props?model={name}", headers={"x-api-key": key})[0] != 401]
+
+    def on_its_port(key):
+        with contextlib.suppress(OSError):
+            own = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
+            return lab.call("/props", headers={"Authorization": f"Bearer {key}"}, connection=own)[0]
+
+    assert valid() == ["alice", "bob", "hash#inside"]
+    lab.model("a", top, "broken =\n")
+    keys.write_text("alice\n")
+    wait_for(lambda: valid() == ["alice"] and (on_its_port("alice"), on_its_port("bob")) == (200, 401))
+    lab.model("a", top)
+    for revoke in (lambda: keys.write_text("# nobody\n"), keys.unlink):
+        revoke()
+        lab.llamad("reload")
+        wait_for(lambda: valid() == valid("stopped") == [] and on_its_port("alice") == on_its_port("") == 401)
+        assert "keys" in lab.status("a")["problem"] or "holds no key" in lab.status("a")["problem"]
+    keys.write_text("bob\n")
+    wait_for(lambda: valid() == valid("stopped") == ["bob"])
+    lab.llamad("stop", "stopped")
+    keys.write_text("alice\n")  # outside the config folder, of a model that does not run
+    wait_for(lambda: lab.call("/props?model=stopped&autoload=false", headers={"x-api-key": "bob"})[0] == 401)
