@@ -7,11 +7,13 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
+from llamad.engine.delivery import is_delivering, send_queues
 from llamad.engine.server import Server
 
 # Polling faster keeps alive the requests whose clients have left.
 POLL_SECONDS = 1.5
 STALL_SECONDS = 300
+_DELIVERY_POLL_SECONDS = 0.1
 # On SIGTERM it may wait for ever for a client to close.
 _GRACE_SECONDS = 2.0
 _SHORT_GRACE_SECONDS = 0.3
@@ -64,13 +66,22 @@ def wait_until_loaded(server: Server, pid: int, on_progress: Callable[[], None] 
     return False
 
 
+def seconds_until_next_look(server: Server, pid: int) -> float:
+    """Return 0 if ending the server now would cut no request, and otherwise how soon to ask again."""
+    # This comes first, since the connection of our own question lingers for a moment.
+    had_clients = not server.endpoint.is_worker and bool(send_queues(server.endpoint, pid))
+    if server.busy():
+        return POLL_SECONDS
+    return _DELIVERY_POLL_SECONDS if had_clients and is_delivering(server.endpoint, pid) else 0
+
+
 def drain_and_end(server: Server, pid: int, limit: float, on_wait: Callable[[], None] = lambda: None) -> None:
     """SIGTERM would stop generation at once, so first wait for an idle moment, up to the limit."""
     deadline = time.monotonic() + limit
     with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
-        while time.monotonic() < deadline and server.busy():
+        while time.monotonic() < deadline and (wait := seconds_until_next_look(server, pid)):
             on_wait()
-            if _ended(handle, max(min(POLL_SECONDS, deadline - time.monotonic()), 0)):
+            if _ended(handle, max(min(wait, deadline - time.monotonic()), 0)):
                 return
         _end(handle, _GRACE_SECONDS)
 

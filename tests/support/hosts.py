@@ -226,7 +226,9 @@ class Host:
 
 class Stream:
     def __init__(self, host, port, tokens):
-        body = json.dumps({"prompt": "Once upon a time", "max_tokens": tokens, "logit_bias": NO_END, "stream": True})
+        # With no randomness, since b9222 ends a stream with an error when the model happens to pick invalid UTF-8.
+        fields = {"prompt": "Once upon a time", "max_tokens": tokens, "temperature": 0, "logit_bias": NO_END}
+        body = json.dumps(fields | {"stream": True})
         self._host, self._file = host, f"/tmp/stream-{secrets.token_hex(4)}"
         self.process = host.spawn(
             f"exec curl -sN --max-time 300 -o {self._file} -d {shlex.quote(body)} http://127.0.0.1:{port}/v1/completions"
@@ -241,4 +243,5 @@ class Stream:
         """The server's timings, or None if the stream was cut."""
         self.process.communicate(timeout=300)
         events = self._host.run(f"tail -n 4 {self._file}; rm {self._file}").stdout.split("data: ")
+        print("the stream ended with", events[-1])
         return json.loads(events[-2])["timings"] if events[-1].strip() == "[DONE]" else None

@@ -14,7 +14,8 @@ import collections, json, os, sys, threading, urllib.request
 ends = collections.Counter()
 
 def client(name):
-    body = json.dumps({"model": name, "prompt": "Once", "max_tokens": 12, "ignore_eos": True, "stream": True}).encode()
+    fields = {"model": name, "prompt": "Once", "max_tokens": 12, "temperature": 0, "ignore_eos": True, "stream": True}
+    body = json.dumps(fields).encode()
     while not os.path.exists("/tmp/stop"):
         try:
             reply = urllib.request.urlopen("http://127.0.0.1:9930/v1/completions", body, 90).read()

@@ -94,6 +94,32 @@ def test_stop_drains_on_every_build(forky, build):
     assert forky.show("llamad@qwen", "ActiveState") == "inactive"
 
 
+# Reads nothing until the server has generated it all, and then takes its time.
+SLOW_READER = """
+import http.client, json, sys, time, urllib.request
+connection = http.client.HTTPConnection("127.0.0.1", 8080)
+body = {"prompt": "Once", "n_predict": 200, "n_probs": 400, "temperature": 0, "ignore_eos": True, "stream": True}
+connection.request("POST", "/completion", json.dumps(body))
+reply = connection.getresponse()
+while any(slot["is_processing"] for slot in json.load(urllib.request.urlopen("http://127.0.0.1:8080/slots"))):
+    time.sleep(0.2)
+print(flush=True)
+time.sleep(3)
+print(reply.read().count(b'"stop":false'))
+"""
+
+
+def test_a_stop_waits_for_a_slow_reader_and_not_for_an_idle_connection(forky):
+    forky.serve("qwen", 8080)
+    forky.write("/tmp/reader.py", SLOW_READER)
+    idle = forky.spawn("exec bash -c 'while exec 3<>/dev/tcp/127.0.0.1/8080; do sleep 0.5; done'")
+    reader = forky.spawn("python3 /tmp/reader.py")
+    reader.stdout.readline()
+    forky.sh("systemctl stop llamad@qwen", timeout=30)
+    assert reader.communicate()[0] == "200\n"
+    idle.communicate()
+
+
 def test_a_pending_restart_shows_and_a_stop_overrules_it(host):
     host.serve("qwen", 8080)
     stream = host.stream(8080, 300)

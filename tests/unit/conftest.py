@@ -85,9 +85,8 @@ def lab(pit):
         return reply.status, reply.read().decode(errors="replace")
 
     def complete(name, tokens=2, **options):
-        return call(
-            "/v1/completions", {"model": name, "prompt": "Once", "max_tokens": tokens, "ignore_eos": True}, **options
-        )
+        body = {"model": name, "prompt": "Once", "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        return call("/v1/completions", body, **options)
 
     def status(name=None):
         found = json.loads(pit.llamad("status", "--json").stdout)
