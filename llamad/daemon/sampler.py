@@ -32,7 +32,7 @@ class Sample:
 
 
 class Sampler:
-    def __init__(self, launch: Launch, pid: int, on_counters: Callable[[Mapping[str, float]], None]) -> None:
+    def __init__(self, launch: Launch, pid: int, on_counters: Callable[[Mapping[str, float], float], None]) -> None:
         self._server = launch.server(timeout=30)
         self._pid, self._on_counters = pid, on_counters
         self._cpu = -1.0
@@ -56,7 +56,7 @@ class Sampler:
         try:
             self.sample = await in_thread(self._read)
             if self._reading and self._reading.counters:
-                self._on_counters(self._reading.counters)
+                self._on_counters(self._reading.counters, self._began)
         finally:
             self.round, self.due = None, time.monotonic() + POLL_SECONDS
 

@@ -223,10 +223,10 @@ class State:
     def _tally_file(self, name: str) -> Path:
         return self.layout.runtime / "counters" / f"{name}.json"
 
-    def count(self, model: Model, invocation: str, counters: Mapping[str, float]) -> None:
+    def count(self, model: Model, invocation: str, counters: Mapping[str, float], asked_at: float = 0) -> None:
         """An answer can arrive after its server has ended, and that server's last count is in by then."""
         if counters and invocation == model.unit.invocation:
-            model.tally.update(invocation, counters)
+            model.tally.update(invocation, counters, asked_at)
 
     def listed(self) -> list[Model]:
         return [model for _, model in sorted(self.models.items()) if model.config or model.launch or model.current]

@@ -1,5 +1,7 @@
 """Rates, counters, metrics, and what is kept out of the dashboard's log."""
 
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,8 +43,8 @@ def test_requests_between_two_readings_are_counted():
 
 def test_a_prefill_rate_stands_between_batches_and_ends_with_its_request():
     rates, state = [], {}
-    for time, (task, done) in enumerate([(1, 0), (1, 512), (1, 512), (1, 1024), (1, 1024), (2, 1024)]):
-        state = follow_prefill(state, Reading(time * 2, [Slot(0, task, "prefill", 0, 9, done, done)]))
+    for step, (task, done) in enumerate([(1, 0), (1, 512), (1, 512), (1, 1024), (1, 1024), (2, 1024)]):
+        state = follow_prefill(state, Reading(step * 2, [Slot(0, task, "prefill", 0, 9, done, done)]))
         rates.append(state[0].rate)
     assert rates == [None, None, None, 128, 128, None]
 
@@ -55,6 +57,16 @@ def test_counters_add_up_over_restarts_and_never_fall(runs):
             tally.update(str(invocation), {"tokens": sum(steps[: end + 1])})
             seen.append(tally.totals()["tokens"])
     assert seen == sorted(seen) and seen[-1] == sum(map(sum, runs))
+
+
+def test_a_late_reading_changes_nothing_and_a_server_that_slept_counts_on():
+    tally, asked_early = Tally(), time.monotonic()
+    tally.update("one", {"tokens": 100_050}, time.monotonic())
+    tally.update("one", {"tokens": 100_000}, asked_early)
+    tally.update("one", {"tokens": 100_000})
+    assert tally.totals() == {"tokens": 100_050}
+    tally.update("one", {"tokens": 7}, time.monotonic() + 1)
+    assert tally.totals() == {"tokens": 100_057}
 
 
 def test_metrics_are_labelled_and_leave_out_what_is_not_known():
