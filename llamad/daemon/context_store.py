@@ -31,6 +31,7 @@ class Saved:
     in_ram: bool
     name: str = field(default_factory=lambda: secrets.token_hex(16))
     build: str = ""
+    identity: str = ""  # a digest of what the process that made it had really loaded
     tokens: int = 0
     size: int = 0
     at: float = field(default_factory=time.time)

@@ -16,7 +16,7 @@ from llamad.daemon.ledger import Ledger
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.tasks import in_thread, spawn
 from llamad.engine.estimate import context_bytes
-from llamad.engine.program import as_recorded, stamp_if_any
+from llamad.engine.identity import identity_of
 from llamad.engine.server import NoAnswer, Server, Slot
 from llamad.hardware import host
 from llamad.plan.keeping import Experience, reused
@@ -38,10 +38,12 @@ def _key(launch: Launch | None, stamps: dict[str, list[int]] | None = None) -> s
     )
 
 
-def _key_of(run: Run) -> str | None:
-    """None if a file has changed since the run was compiled, for then nobody knows which version it loaded."""
-    is_sure = all(as_recorded(stamp_if_any(path)) == then for path, then in run.stamps.items())
-    return _key(run.launch, run.stamps) if is_sure else None
+def _identity(run: Run, pid: int) -> str | None:
+    """None if a file has changed since the run began, for then nobody knows which version it loaded."""
+    found = identity_of(pid, run.launch.process.argv, run.launch.env, run.stamps)
+    if not found or found.has_changed_since(run.began):
+        return None
+    return digest(sorted(found.files.items()), found.other_arguments, sorted(found.other_variables.items()))
 
 
 def _ram_needed(model: Model | None) -> int:
@@ -114,9 +116,10 @@ class Contexts:
         self._sweep()
         if not self._store.of(model.name):
             return
-        key, build = await in_thread(lambda: (_key_of(stay.run), server.build()))
+        key, pid = _key(launch, stay.run.stamps), model.unit.pid
+        identity, build = await in_thread(lambda: (_identity(stay.run, pid), server.build()))
         for saved in self._store.of(model.name):
-            if saved.build != build:
+            if (saved.identity, saved.build) != (identity, build):
                 self._store.drop(saved)
         context = (demand and demand.context) or (launch.placement and launch.placement.context) or 0
         for saved in reversed([saved for saved in self._store.of(model.name) if saved.key == key]):
@@ -248,7 +251,7 @@ class Contexts:
         def is_as_it_was() -> bool:
             """The server puts a save off while a request has the slot, and then saves that request's context."""
             try:
-                return any(now[:2] == (slot, task) for now in server.slots()) and _key_of(run) == saved.key
+                return any(now[:2] == (slot, task) for now in server.slots())
             except NoAnswer:
                 return False
 
@@ -261,7 +264,9 @@ class Contexts:
         model.tally.count("context_bytes_written", saved.size)
         if not saved.in_ram:
             self._store.note_written(saved.size)
-        is_sound, saved.build = await in_thread(lambda: (is_as_it_was(), server.build()))
+        pid = model.unit.pid
+        is_sound, saved.build, identity = await in_thread(lambda: (is_as_it_was(), server.build(), _identity(run, pid)))
+        is_sound, saved.identity = is_sound and identity is not None, identity or ""
         if is_sound and failure:
             log.info("%s: cannot save its context (%s), and will not try for an hour", model.name, failure)
             experience.rest(time.monotonic())

@@ -99,3 +99,16 @@ def test_on_its_own_port_it_takes_asking_and_then_survives_an_edit(forky):
     forky.sh("echo 'temp = 0.1' >>/etc/llamad/a.toml")
     wait_for(lambda: (found := forky.status("a"))["counters"]["starts"] == 2 and found["state"] == "idle")
     assert go_on(forky, [*PROMPT[:200], 7], port=8080)[1] == 200
+
+
+def test_a_conversation_is_not_restored_under_an_override_of_the_unit(forky):
+    two_models(forky)
+    go_on(forky, PROMPT[:200])
+    go_on(forky, [5], "b")
+    assert forky.status("a")["kept_contexts"] == 1
+    override = "[Service]\nEnvironment=LLAMA_ARG_ROPE_FREQ_BASE=5000\n"
+    forky.write("/etc/systemd/system/llamad@a.service.d/override.conf", override)
+    forky.sh("systemctl daemon-reload")
+    assert go_on(forky, PROMPT[:200])[1] == 0
+    go_on(forky, [5], "b")
+    assert go_on(forky, [*PROMPT[:200], 7])[1] == 200  # one that was made under the override is fine

@@ -120,9 +120,20 @@ def test_each_way_of_going_stale(swaps):
         swaps.write("a", text.replace(f'binary = "{wrapper}"', words), model)
         swaps.llamad("reload")
 
+    def copy_over():
+        """As `cp -p` does with other weights of the same size and time."""
+        before = model.stat()
+        with model.open("r+b") as file:
+            file.seek(-64, os.SEEK_END)
+            file.write(bytes(64))
+        os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
+
     changes = {
         "another temperature": (lambda: edit("temp = 0.1\n"), True),
         "other weights": (lambda: os.utime(model), False),
+        "other weights that look the same": (copy_over, False),
+        "a variable that the wrapper sets": (lambda: behind.write_text("export LLAMA_ARG_ROPE_FREQ_SCALE=2"), False),
+        "an argument that it adds": (lambda: behind.write_text('set -- "$@" --rope-freq-scale 2'), False),
         "another adapter": (lambda: os.utime(adapter), False),
         "another build": (lambda: os.utime(wrapper), False),
         "an option that changes the cache": (lambda: edit("rope-freq-base = 5000\n"), False),
