@@ -64,7 +64,7 @@ class Store:
             launch = Launch.from_data(json.loads((self._layout.model_state(name) / _RECORD).read_bytes()))
         except (OSError, ValueError):
             return None
-        # `llamad run` has one state folder, whichever config folder it is given.
+        # `llamad check` can be given another folder than the daemon's.
         return launch if Path(launch.source).parent == self._layout.config else None
 
     def _secrets(self, launch: Launch) -> dict[Path, str]:

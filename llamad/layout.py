@@ -14,6 +14,10 @@ def unit_name(model: str) -> str:
     return f"llamad@{model}.service"
 
 
+def _short_name(folder: Path) -> str:
+    return f"{zlib.crc32(bytes(folder)):08x}"
+
+
 @dataclass(frozen=True)
 class Layout:
     config: Path
@@ -36,9 +40,10 @@ class Layout:
 
     @classmethod
     def foreground(cls, config: Path) -> "Layout":
-        home = Path(address.user_state())
-        runtime = Path(address.user_runtime())
-        return cls(config, home / "models", home / "units", runtime, home / "cache", systemd=False)
+        """Each config folder has state of its own, so running one never touches another's last good versions."""
+        home, runtime = Path(address.user_state()), Path(address.user_runtime())
+        own = home / "folders" / _short_name(config)
+        return cls(config, own / "models", own / "units", runtime, home / "cache", systemd=False)
 
     @property
     def socket(self) -> Path:
@@ -64,8 +69,7 @@ class Layout:
 
     @property
     def last_good_host_file(self) -> Path:
-        """`llamad run` has one state folder, whichever config folder it is given."""
-        return self.state / ".defaults" / f"{zlib.crc32(bytes(self.config)):08x}.toml"
+        return self.state / ".defaults" / f"{_short_name(self.config)}.toml"
 
     def enabled(self) -> set[str]:
         """The models that start at boot."""

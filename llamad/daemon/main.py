@@ -15,6 +15,7 @@ from llamad.compiler.probes import Probes
 from llamad.control import address
 from llamad.control.client import INTERFACE
 from llamad.control.text import printable
+from llamad.daemon import migrations
 from llamad.daemon.access import Access
 from llamad.daemon.admission import Admission
 from llamad.daemon.api import ControlApi
@@ -74,6 +75,8 @@ def run(layout: Layout, start: list[str]) -> None:
         layout.state.mkdir(parents=True, exist_ok=True)
         with open(layout.runtime / "lock", "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not layout.systemd:
+                migrations.split_user_state()
             asyncio.run(_serve(layout, start))
     except BlockingIOError:
         raise Invalid(f"another llamad is running on {layout.socket}", "stop that one first") from None

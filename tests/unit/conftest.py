@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,15 @@ class Sandpit:
     @property
     def socket(self):
         return self.root / "llamad/llamad.sock"
+
+    @property
+    def state(self):
+        """Where `llamad run` keeps what it generates for the config folder."""
+        return self.root / "llamad/folders" / f"{zlib.crc32(bytes(self.folder)):08x}"
+
+    def quit(self):
+        self.daemon.terminate()
+        self.daemon.wait(60)
 
     def host(self, text=""):
         """llamad.toml, with the gateway on a port of its own. The text goes on under [gateway]."""

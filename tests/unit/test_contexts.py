@@ -39,7 +39,7 @@ def swaps(lab):
         lab.serve()
 
     lab.go_on, lab.swap_out, lab.begin = go_on, swap_out, begin
-    lab.files = lambda: [path for path in lab.root.glob("llamad/models/a/contexts/*") if path.suffix != ".TAG"]
+    lab.files = lambda: [path for path in lab.state.glob("models/a/contexts/*") if path.suffix != ".TAG"]
     return lab
 
 

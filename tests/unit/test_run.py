@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -43,7 +44,7 @@ def test_start_edit_rollback_crash_and_stop(pit, port):
     assert "listening on" in pit.llamad("logs", "smol").stdout
     assert pit.llamad("check").stdout.endswith("smol.toml: ok\n")
     for file in ("models/smol/llama.cpp/config.ini", "units/llamad@smol.service.d/50-llamad.conf"):
-        assert (pit.root / "llamad" / file).read_text() in pit.llamad("show", "smol").stdout
+        assert (pit.state / file).read_text() in pit.llamad("show", "smol").stdout
 
     pit.write("smol", f"port = {port}\n{SMALL.replace('512', '768')}", downloads.small_model())
     wait_for(lambda: [slot["context_size"] for slot in model_status(pit)["slots"][:1]] == [768])
@@ -130,6 +131,26 @@ def test_another_folders_defaults_are_not_kept(pit):
     pit.write("tiny", "")
     pit.serve()
     assert model_status(pit)["url"] == f"http://127.0.0.1:{pit.port}/v1"
+
+
+def test_another_folder_leaves_the_last_good_versions_alone(pit, port):
+    first = pit.folder
+    pit.write("same", f"port = {port}\n")
+    pit.write("only", "")
+    pit.serve()
+    pit.quit()
+    for name in ("same", "only"):
+        pit.write(name, "broken =")
+    pit.folder = pit.root / "other"
+    pit.folder.mkdir()
+    pit.write("same", "")
+    pit.serve()
+    time.sleep(2.5)  # a model whose file is gone is removed after two seconds
+    pit.quit()
+    pit.folder = first
+    pit.serve()
+    only, same = json.loads(pit.llamad("status", "--json").stdout)["models"]
+    assert "last good version" in only["problem"] and same["url"] == f"http://127.0.0.1:{port}/v1"
 
 
 def test_edit_keeps_a_new_file_with_a_key_private(pit):
