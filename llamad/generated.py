@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamad.control.text import ready_line
+from llamad.launch.launch import Launch
 from llamad.layout import Layout
-from llamad.plan.launch import Launch
-from llamad.plan.placement import Placement
+from llamad.memory.placement import Placement
 from llamad.problems import Invalid
 from llamad.systemd.text import ENV_FILE, REFUSAL, drop_in, environment_file
 from llamad.writing import text_if_any, write

@@ -20,14 +20,14 @@ from llamad.config.kinds import REPOSITORY_NAME
 from llamad.config.source import Source
 from llamad.control.client import CallError, Client, Unreachable
 from llamad.control.text import printable
-from llamad.engine import gguf
-from llamad.engine.endpoint import Endpoint
 from llamad.hub import cache
 from llamad.importers import flags
 from llamad.importers.found import Found, Options, Server
 from llamad.importers.render import Folder, model_table
+from llamad.launch.wanted import Wanted
 from llamad.layout import Layout
-from llamad.plan.wanted import Wanted
+from llamad.llamacpp import gguf
+from llamad.llamacpp.endpoint import Endpoint
 from llamad.problems import Invalid, errors
 
 
@@ -61,8 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(*map(printable, f"# {path}\n{tomli_w.dumps(table)}".splitlines()), "", sep="\n")
     with contextlib.suppress(Unreachable, CallError), Client(timeout=30) as client:
         client.call("Reload", name=name)  # so that the next command finds it
-    request = checked.requests[name]
-    fits = not request.demand or fit.show(layout, request) == 0
+    need = checked.needs[name]
+    fits = not need.demand or fit.show(layout, need) == 0
     print(f"\n{'Next' if fits else f'Change it with `llamad edit {name}`, or try it as it is'}:")
     print(*(f"  {command}" for command in _next_commands(name, server.options, host, layout)), sep="\n")
     return 0

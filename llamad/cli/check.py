@@ -12,10 +12,10 @@ from llamad.config.folder import HOST_FILE
 from llamad.config.source import Source
 from llamad.control.text import printable
 from llamad.hardware import host
+from llamad.launch.launch import Launch
 from llamad.layout import Layout
-from llamad.plan import ledger
-from llamad.plan.launch import Launch
-from llamad.plan.placement import Request
+from llamad.memory import ledger
+from llamad.memory.placement import Need
 from llamad.problems import Invalid, errors
 
 
@@ -51,21 +51,21 @@ def _is_draft(path: Path, layout: Layout) -> bool:
     return path.parent != layout.config and os.path.isdir(layout.config) and not has_own_defaults
 
 
-def _notes(launch: Launch, request: Request, layout: Layout) -> list[str]:
+def _notes(launch: Launch, need: Need, layout: Layout) -> list[str]:
     """What `gpu` resolves to, and what even an idle machine could not hold."""
-    labels = {card.id: card.label for card in request.cards}
+    labels = {card.id: card.label for card in need.cards}
     notes = [f"on {', then '.join(labels[card] for card in launch.gpus)}"] if launch.gpus else []
     notes += [f"{launch.download} is downloaded at its first start, or by `llamad pull`"] if launch.download else []
-    demand = None if launch.serving.embeds else request.demand
+    demand = None if launch.serving.embeds else need.demand
     if demand and demand.cap and (demand.context or 0) > (enough := demand.cap * demand.slots):
         notes.append(f"warning: a request gets at most {demand.cap:,} tokens, so ctx-size = {enough} would do")
-    pools = ledger.empty_pools(request.cards, host.memory().total)
-    alone = ledger.decide(request, [], pools)
+    pools = ledger.empty_pools(need.cards, host.memory().total)
+    alone = ledger.decide(need, [], pools)
     if unknown := rpc.unknown(launch.workers, layout):
         notes.append(f"its worker {unknown[0]} has not been asked yet; `llamad fit {launch.name}` or a start does")
     elif launch.why_cpu:
         notes.append(f"warning: it would run on the CPU, because {launch.why_cpu}")
-    elif warning := ledger.refusal(request, alone, pools) or ledger.paging(request, alone, pools):
+    elif warning := ledger.refusal(need, alone, pools) or ledger.paging(need, alone, pools):
         notes.append(f"warning: {warning}")
     elif alone.spill:
         notes.append(f"warning: {alone.spill} would be on the CPU; see `llamad fit {launch.name}`")
@@ -79,7 +79,7 @@ def _check(layout: Layout, files: list[Path]) -> int:
     would = effects(layout, found.launches) if any(file.parent != layout.config for file in files) else {}
     for name, launch in found.launches.items():
         print(printable(f"{launch.source}: ok" + (f"; saving would {would[name]}" if would else "")))
-        for note in _notes(launch, found.requests[name], layout) if name in found.requests else []:
+        for note in _notes(launch, found.needs[name], layout) if name in found.needs else []:
             print(printable(f"  {note}"))
     if not found.launches and not errors(found.problems):
         print(printable(f"{layout.config}: ok, with no model files"))

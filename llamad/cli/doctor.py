@@ -16,19 +16,19 @@ import psutil
 from llamad.cli import caller
 from llamad.cli.review import Review, review
 from llamad.cli.setup import find_layout, probes_for
-from llamad.compiler.model import compile_model
 from llamad.config.folder import HostConfig
 from llamad.config.model import ModelConfig
 from llamad.config.source import Source
 from llamad.control.client import Client, Unreachable
 from llamad.control.text import printable, size
 from llamad.control.types import Status
-from llamad.engine.program import command_words
 from llamad.hardware.machine import MACHINE
+from llamad.launch import pinning
 from llamad.layout import Layout
-from llamad.plan import pinning
-from llamad.plan.cards import AMD, NATIVE, NVIDIA, Card, Offer
+from llamad.llamacpp.program import command_words
+from llamad.memory.cards import AMD, NATIVE, NVIDIA, Card, Offer
 from llamad.problems import Invalid, errors
+from llamad.servers.kinds import compile_model
 
 Findings = Iterator[str]  # each a sentence with its fix
 _RIVALS = ("ollama*", "llama.service", "llama-*", "llama@*", "llama.cpp*", "llamacpp*")
@@ -113,7 +113,7 @@ def _models(models: Review) -> Findings:
 
 def _locking(layout: Layout, models: Review) -> Findings:
     for name in (name for name, launch in models.launches.items() if launch.process.mlock):
-        demand, limit = models.requests[name].demand, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+        demand, limit = models.needs[name].demand, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
         if layout.systemd:
             if _is_lock_capped():
                 yield f"{name} cannot lock its weights in this container; raise the container's memlock limit"

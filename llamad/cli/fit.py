@@ -18,31 +18,32 @@ from llamad.compiler import direct, memory, rpc
 from llamad.compiler.probes import Probes, Target
 from llamad.config.source import Source
 from llamad.control.client import Client, Unreachable
-from llamad.engine import gguf
-from llamad.engine.demand import Demand, read_demand
 from llamad.generated import Learned
 from llamad.hardware import host
 from llamad.hardware.machine import MACHINE
 from llamad.hardware.pools import read_pools
+from llamad.launch import pinning
+from llamad.launch.launch import Sandbox
 from llamad.layout import Layout
-from llamad.plan import ledger, pinning
-from llamad.plan.cards import NATIVE, Card, Offer
-from llamad.plan.launch import Sandbox
-from llamad.plan.ledger import Holding, Pools
-from llamad.plan.placement import Request, cards_of
+from llamad.llamacpp import gguf
+from llamad.llamacpp.demand import Demand, read_demand
+from llamad.memory import ledger
+from llamad.memory.cards import NATIVE, Card, Offer
+from llamad.memory.ledger import Holding, Pools
+from llamad.memory.placement import Need, cards_of
 from llamad.problems import Invalid, errors
 
 
 def run(arguments: argparse.Namespace) -> int:
     layout, word = find_layout(arguments.config_dir), arguments.model
     is_file = word.lower().endswith(".gguf") or (not word.endswith(".toml") and ("/" in word or os.path.isfile(word)))
-    request = _of_file(word, arguments) if is_file else _of_model(layout, word, arguments)
-    return show(layout, request, as_json=arguments.json) if request else 1
+    need = _of_file(word, arguments) if is_file else _of_model(layout, word, arguments)
+    return show(layout, need, as_json=arguments.json) if need else 1
 
 
-def show(layout: Layout, request: Request, *, as_json: bool = False) -> int:
-    enabled = [request if other.name == request.name else other for other in _enabled(layout)]
-    found = report(request, enabled, ledger.without(_pools(cards_of([request, *enabled])), [request.name]))
+def show(layout: Layout, need: Need, *, as_json: bool = False) -> int:
+    enabled = [need if other.name == need.name else other for other in _enabled(layout)]
+    found = report(need, enabled, ledger.without(_pools(cards_of([need, *enabled])), [need.name]))
     print(json.dumps(found, indent=2) if as_json else describe(found))
     return 0 if found["fits"] else 1
 
@@ -62,7 +63,7 @@ def _tried(demand: Demand, arguments: argparse.Namespace) -> Demand:
     return replace(demand, **{name: value for name, value in changes.items() if value is not None})
 
 
-def _of_file(path: str, arguments: argparse.Namespace) -> Request:
+def _of_file(path: str, arguments: argparse.Namespace) -> Need:
     """On every card of the machine, with llama-server's defaults."""
     try:
         if os.path.exists(path) and not os.path.isfile(path):
@@ -86,10 +87,10 @@ def _of_file(path: str, arguments: argparse.Namespace) -> Request:
         why = card.fault or "only llama-server knows its size, so give the file a TOML and run `llamad fit NAME`"
         complain(f"{card.label} is left out: {why}")
     offers = [Offer(card, NATIVE[card.vendor], "") for card in cards if card.total]
-    return memory.request_for(path, demand, {}, offers, Learned("", {}), may_choose=True)
+    return memory.need_for(path, demand, {}, offers, Learned("", {}), may_choose=True)
 
 
-def _of_model(layout: Layout, word: str, arguments: argparse.Namespace) -> Request | None:
+def _of_model(layout: Layout, word: str, arguments: argparse.Namespace) -> Need | None:
     paths, _ = model_files(layout.config)
     name = model_name(word)
     if name not in paths and not os.path.isfile(word):
@@ -105,17 +106,17 @@ def _of_model(layout: Layout, word: str, arguments: argparse.Namespace) -> Reque
         return None
     if any(launch.remote or launch.endpoint.is_worker for launch in found.launches.values()):
         raise Invalid(f"{name} loads no model on this machine", "name one that has `model` or `hf`")
-    (request,) = found.requests.values()
+    (need,) = found.needs.values()
     if any(launch.download for launch in found.launches.values()):
         raise Invalid(f"{name} has not been downloaded", f"run `llamad pull {name}` first")
-    if not request.demand:
+    if not need.demand:
         raise Invalid(f"the header of {name} does not give its layers, width and context", "download it again")
-    return replace(request, demand=_tried(request.demand, arguments))
+    return replace(need, demand=_tried(need.demand, arguments))
 
 
-def _enabled(layout: Layout) -> list[Request]:
+def _enabled(layout: Layout) -> list[Need]:
     paths = [path for name in sorted(layout.enabled()) if (path := layout.config / f"{name}.toml").exists()]
-    return list(review(layout, [Source.read(path) for path in paths]).requests.values()) if paths else []
+    return list(review(layout, [Source.read(path) for path in paths]).needs.values()) if paths else []
 
 
 def _pools(cards: list[Card]) -> Pools:

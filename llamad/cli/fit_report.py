@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import TypedDict
 
 from llamad.control.text import printable, size
-from llamad.plan import advice, ledger
-from llamad.plan.ledger import Pools
-from llamad.plan.placement import HOST, MIN_CONTEXT, Request, Search, Use, at_context
+from llamad.memory import advice, ledger
+from llamad.memory.ledger import Pools
+from llamad.memory.placement import HOST, MIN_CONTEXT, Need, Search, Use, at_context
 
 _BAR_WIDTH = 40
 # Letters, so that the bar reads the same with no colour and in a pipe.
@@ -49,32 +49,32 @@ class Report(TypedDict):
     fixes: list[str]
 
 
-def report(request: Request, enabled: list[Request], pools: Pools) -> Report:
-    assert request.demand
-    placement = ledger.decide(request, enabled, pools)
+def report(need: Need, enabled: list[Need], pools: Pools) -> Report:
+    assert need.demand
+    placement = ledger.decide(need, enabled, pools)
     # Weights that are read from disk again and again do run, but nobody calls that fitting.
-    demand = replace(request.demand, pageable=False)
+    demand = replace(need.demand, pageable=False)
     if not demand.context:
         is_whole = placement.fits and not placement.spill
         demand = at_context(demand, (is_whole and placement.context) or min(MIN_CONTEXT, demand.shape.trained))
     # A prompt cache that another model has yet to fill does not keep this one from loading.
     room = {key: pool.within_reach - pool.swap for key, pool in pools.items()}
-    search = Search(request, room)
-    chosen = tuple(card for key in placement.cards for card in request.cards if card.id == key)
+    search = Search(need, room)
+    chosen = tuple(card for key in placement.cards for card in need.cards if card.id == key)
     trial = search.balanced(demand, chosen)
     fits = min(search.slack(trial), default=0) >= 0 and search.host_has_room(trial)
     uses = trial.uses
     sums = {part: sum(getattr(use, part) for use in uses.values()) for part in _PARTS}
     start = f"A start puts {placement.spill} on the CPU." if placement.spill else None
-    if not start and ledger.paging(request, placement, pools):
+    if not start and ledger.paging(need, placement, pools):
         start = "A start reads its weights from disk as it works."
     return Report(
-        model=request.name,
+        model=need.name,
         architecture=demand.shape.architecture,
         fits=fits,
-        sure=request.sure,
+        sure=need.sure,
         context_size=demand.for_one_request((demand.context or 0) // demand.streams),
-        largest_context_size=advice.largest_context(request, demand, room),
+        largest_context_size=advice.largest_context(need, demand, room),
         trained_context_size=demand.shape.trained,
         slots=demand.slots,
         weights_bytes=sums["weights"],
@@ -85,8 +85,8 @@ def report(request: Request, enabled: list[Request], pools: Pools) -> Report:
         prompt_cache_bytes=placement.uses[HOST].prompt_cache,
         checkpoint_bytes=placement.checkpoint_bytes,
         devices=[_device(key, use, pools, room[key]) for key, use in uses.items()],
-        start="A start is refused." if ledger.refusal(request, placement, pools) else start,
-        fixes=[] if fits else advice.fixes(request, demand, room),
+        start="A start is refused." if ledger.refusal(need, placement, pools) else start,
+        fixes=[] if fits else advice.fixes(need, demand, room),
     )
 
 

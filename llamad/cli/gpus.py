@@ -52,7 +52,7 @@ def _numbering(gpus: list[GpuStatus]) -> list[str]:
     vendors = dict.fromkeys(gpu["vendor"] for gpu in counted)
     lines = [f"{gpu['name']} has no index; name it in `gpu`" for gpu in gpus if gpu["index"] is None]
     for vendor in vendors if len(vendors) > 1 else []:
-        from llamad.plan.cards import NATIVE  # slow to import, and seldom needed
+        from llamad.memory.cards import NATIVE  # slow to import, and seldom needed
 
         own = [gpu["name"] for gpu in counted if gpu["vendor"] == vendor]
         listed = ", ".join(f"{index} is {name}" for index, name in enumerate(own))

@@ -8,7 +8,6 @@ from typing import TextIO
 
 from llamad.cli.setup import model_files, probes_for
 from llamad.compiler.folder import clash_problems
-from llamad.compiler.model import Compiled, compile_model
 from llamad.compiler.serving import gateway_settings
 from llamad.config.folder import HOST_FILE, HostConfig, name_problem
 from llamad.config.model import ModelConfig
@@ -16,17 +15,18 @@ from llamad.config.source import Source
 from llamad.control.client import Client, Unreachable
 from llamad.control.text import printable
 from llamad.generated import Store
+from llamad.launch.launch import Launch
 from llamad.layout import Layout
-from llamad.plan.launch import Launch
-from llamad.plan.placement import Request
+from llamad.memory.placement import Need
 from llamad.problems import Problem
+from llamad.servers.kinds import Compiled, compile_model
 
 
 @dataclass
 class Review:
     problems: list[Problem]
     launches: dict[str, Launch] = field(default_factory=dict)  # of the models that passed
-    requests: dict[str, Request] = field(default_factory=dict)
+    needs: dict[str, Need] = field(default_factory=dict)
 
 
 def review(layout: Layout, files: list[Source]) -> Review:
@@ -56,9 +56,9 @@ def review(layout: Layout, files: list[Source]) -> Review:
     for name, result in compiled.items():
         problems += result.problems + clashes.get(name, [])
     launches = {name: result.launch for name, result in compiled.items() if result.launch and name not in clashes}
-    requests = {name: request for name, launch in launches.items() if (request := compiled[name].request(launch))}
+    needs = {name: need for name, launch in launches.items() if (need := compiled[name].need(launch))}
     # A fault in [defaults] is found once for each model.
-    return Review(list(dict.fromkeys(problems)), launches, requests)
+    return Review(list(dict.fromkeys(problems)), launches, needs)
 
 
 def effects(layout: Layout, launches: dict[str, Launch]) -> dict[str, str]:

@@ -17,12 +17,12 @@ from llamad.cli.setup import find_layout
 from llamad.config.saving import save
 from llamad.control.client import CallError, Client
 from llamad.control.text import printable
-from llamad.control.types import Measurement, Tunable
-from llamad.engine.workload import DECODED_TOKENS
+from llamad.control.types import Measurement, TunedModel
 from llamad.importers.flags import typed
-from llamad.plan.knobs import Options, knobs
-from llamad.plan.search import OutOfTime, Search
+from llamad.llamacpp.workload import DECODED_TOKENS
 from llamad.problems import Invalid
+from llamad.tuning.search import OutOfTime, Search
+from llamad.tuning.tunables import Options, tunables
 
 _USUAL_DEPTH = 2048
 _TEMPLATE_TOKENS = 128  # for what the chat template and the question add
@@ -42,7 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
         path = Path(model["file"])
         before = _contents(path)
         trials = _Trials(client, _depth(arguments.depth, model), arguments.budget)
-        search = Search(lambda now: knobs(model, now, trials.depth, cache_types=arguments.cache_types), trials.measure)
+        search = Search(
+            lambda now: tunables(model, now, trials.depth, cache_types=arguments.cache_types), trials.measure
+        )
         try:
             if is_tune:
                 search.run()
@@ -67,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _session(name: str, *, interrupt: bool) -> Iterator[Tunable]:
+def _session(name: str, *, interrupt: bool) -> Iterator[TunedModel]:
     """It ends with its connection, however this command ends, and the daemon then puts everything back."""
     with Client() as client:
         try:
@@ -89,7 +91,7 @@ def _session(name: str, *, interrupt: bool) -> Iterator[Tunable]:
         yield model
 
 
-def _depth(asked: int | None, model: Tunable) -> int:
+def _depth(asked: int | None, model: TunedModel) -> int:
     most = model["context_size"] - (32 if model["embeds"] else DECODED_TOKENS + _TEMPLATE_TOKENS)
     if model["embeds"]:
         most = min(most, int(model["options"].get("ubatch-size", 512)) - 32)
@@ -141,7 +143,7 @@ def _lines(text: str | None) -> list[str]:
     return [f"{line}\n" for line in (text or "").splitlines()]
 
 
-def _changed(text: str, changes: Options, model: Tunable) -> str:
+def _changed(text: str, changes: Options, model: TunedModel) -> str:
     """Under the names that the file has for these options."""
     if not changes:
         return text

@@ -5,8 +5,8 @@ from typing import TypedDict
 
 from llamad.cli.table import table
 from llamad.control.text import UNKNOWN, printable, size
-from llamad.plan.knobs import Options
-from llamad.plan.search import Row, Search
+from llamad.tuning.search import Row, Search
+from llamad.tuning.tunables import Options
 
 
 class Spread(TypedDict):

@@ -8,7 +8,7 @@ import stat
 import struct
 from dataclasses import dataclass
 
-from llamad.plan.mounts import Route
+from llamad.launch.mounts import FilePath
 from llamad.problems import Invalid, did_you_mean
 
 READ, WRITE, SEARCH = 4, 2, 1
@@ -65,7 +65,7 @@ def group_ids(names: list[str]) -> dict[str, int]:
     return found
 
 
-def trace(path: str, chosen_by: int = 0) -> tuple[Route, os.stat_result]:
+def trace(path: str, chosen_by: int = 0) -> tuple[FilePath, os.stat_result]:
     """Follow a path as the kernel would.
 
     Root hands the file at its end to a sandbox. So once a link of some user has chosen the way (or chosen_by
@@ -98,7 +98,7 @@ def trace(path: str, chosen_by: int = 0) -> tuple[Route, os.stat_result]:
         if target.startswith("/"):
             here, status = "/", os.stat("/")
     _require_all(choosers, path, here, status, READ)
-    return Route(here, tuple(links), tuple(closed)), status
+    return FilePath(here, tuple(links), tuple(closed)), status
 
 
 def _require_all(choosers: list[Account], path: str, here: str, status: os.stat_result, wanted: int) -> None:

@@ -14,15 +14,15 @@ from llamad.compiler.sandbox import Sandboxes
 from llamad.compiler.secrets import plain_env
 from llamad.config.model import ModelConfig, stray_problem
 from llamad.config.source import Entry
-from llamad.engine.build import Build
-from llamad.engine.endpoint import Endpoint
-from llamad.engine.program import command_words, find_libraries, stamp_if_any
+from llamad.launch import pinning
+from llamad.launch.launch import Launch, Process
+from llamad.launch.mounts import FilePath
 from llamad.layout import Layout
-from llamad.plan import pinning
-from llamad.plan.cards import CardMissing
-from llamad.plan.launch import Launch, Process
-from llamad.plan.mounts import Route
-from llamad.plan.placement import Placement, Request
+from llamad.llamacpp.build import Build
+from llamad.llamacpp.endpoint import Endpoint
+from llamad.llamacpp.program import command_words, find_libraries, stamp_if_any
+from llamad.memory.cards import CardMissing
+from llamad.memory.placement import Need, Placement
 from llamad.problems import Invalid
 
 
@@ -43,9 +43,9 @@ class Compilation:
         self.env = plain_env(config)
         service = [(name, value) for name, entry in config.service.items() for value in entry.value]
         self.command: list[str] = []
-        self.program_routes: list[Route] = []
+        self.program_routes: list[FilePath] = []
         self.facts: Facts | None = None
-        self.request: Request | None = None
+        self.need: Need | None = None
         self.card_fault: str | None = None
         self.inconclusive = False
         self.client_keys: list[str] | None = None
@@ -140,7 +140,7 @@ class Compilation:
         self.refuse_if_replaceable(self.files.routes)
         self.command, self.program_routes = [real, *words], list(self.files.routes)
 
-    def refuse_if_replaceable(self, routes: list[Route]) -> None:
+    def refuse_if_replaceable(self, routes: list[FilePath]) -> None:
         if os.geteuid() == 0 and not self.layout.systemd and self.files.account.uid == 0:
             for route in routes:
                 if writer := other_writer(route.real):

@@ -4,7 +4,7 @@ import os
 import pwd
 from typing import Any
 
-from llamad.plan.launch import Sandbox
+from llamad.launch.launch import Sandbox
 
 
 def enter(sandbox: Sandbox, argv: list[str]) -> tuple[list[str], dict[str, Any]]:

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from llamad.compiler.access import READ, SEARCH, WRITE, Account, Missing, describe, trace
 from llamad.config.source import Entry
-from llamad.engine import gguf
-from llamad.engine.program import Stamp, as_recorded, stamp, stamp_if_any, stamp_of
-from llamad.plan.mounts import Route, within
+from llamad.launch.mounts import FilePath, within
+from llamad.llamacpp import gguf
+from llamad.llamacpp.program import Stamp, as_recorded, stamp, stamp_if_any, stamp_of
 from llamad.problems import Invalid, shown
 
 _PLACES = {"a model": "`model`", "a projector": "`mmproj` under [server]", "an adapter": "`lora` under [server]"}
@@ -20,7 +20,7 @@ _PLACES = {"a model": "`model`", "a projector": "`mmproj` under [server]", "an a
 class Files:
     def __init__(self, account: Account, home: str | None, *, sandboxed: bool) -> None:
         self.account = account
-        self.routes: list[Route] = []
+        self.routes: list[FilePath] = []
         self.missing: list[str] = []
         self.inputs: dict[str, Stamp | None] = {}
         self.stamps: dict[str, list[int]] = {}  # of what the server loads
@@ -45,7 +45,7 @@ class Files:
             path = f"{self.locate(f'{head}/..')[0].real}/{tail}"
         return "/" + os.path.normpath(path).lstrip("/")
 
-    def locate(self, path: str, chosen_by: int = 0) -> tuple[Route, os.stat_result]:
+    def locate(self, path: str, chosen_by: int = 0) -> tuple[FilePath, os.stat_result]:
         self.inputs[path] = stamp_if_any(path)  # first, so that a change during the check is seen later
         try:
             route, status = trace(path, chosen_by)
@@ -56,7 +56,7 @@ class Files:
             raise Invalid(f"{path} leads to a name that a unit file cannot hold", "rename the file")
         return route, status
 
-    def need(self, path: str, wanted: int = READ, *, folder_ok: bool = False, chosen_by: int = 0) -> Route:
+    def need(self, path: str, wanted: int = READ, *, folder_ok: bool = False, chosen_by: int = 0) -> FilePath:
         route, status = self.locate(path, chosen_by)
         if stat.S_ISDIR(status.st_mode) and folder_ok:
             wanted |= SEARCH
@@ -118,7 +118,7 @@ def _cached_header(path: str, _stamp: Stamp) -> gguf.Header:
     return gguf.read_header(path)
 
 
-def mount_points(routes: list[Route]) -> list[str]:
+def mount_points(routes: list[FilePath]) -> list[str]:
     """The file systems, besides the root one, that must be mounted before a start."""
     folders = {os.path.dirname(path) for route in routes for path in (route.real, *(at for at, _ in route.links))}
     points = set()

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from llamad.compiler import listener
 from llamad.config.model import ModelConfig
-from llamad.plan.claims import settle
-from llamad.plan.launch import Launch
+from llamad.launch.claims import settle
+from llamad.launch.launch import Launch
 from llamad.problems import Problem
 
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from llamad.compiler.probes import Probes, Target
 from llamad.config.model import ModelConfig
-from llamad.engine.demand import names_devices
-from llamad.engine.devices import Device
-from llamad.engine.program import stamp_if_any
 from llamad.hardware import nvidia
 from llamad.hardware.machine import MACHINE
-from llamad.plan import pinning
-from llamad.plan.cards import (
+from llamad.launch import pinning
+from llamad.launch.pinning import Pin
+from llamad.llamacpp.demand import names_devices
+from llamad.llamacpp.devices import Device
+from llamad.llamacpp.program import stamp_if_any
+from llamad.memory.cards import (
     INTEL,
     NATIVE,
     NVIDIA,
@@ -29,7 +30,6 @@ from llamad.plan.cards import (
     rank,
     unlisted,
 )
-from llamad.plan.pinning import Pin
 from llamad.problems import Invalid
 
 _VULKAN_LISTER = [sys.executable, "-IS", str(Path(__file__).parents[1] / "hardware/vulkan.py")]

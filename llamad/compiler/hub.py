@@ -5,25 +5,25 @@ from pathlib import Path
 from llamad.compiler.files import Files
 from llamad.config.kinds import truth
 from llamad.config.source import Entry
-from llamad.engine import drift
-from llamad.engine.program import stamp_if_any
-from llamad.engine.wishes import Wish, Wishes
 from llamad.hub import cache
 from llamad.hub.choose import DRAFT_HEADS
-from llamad.plan.wanted import PROJECTOR, Wanted
+from llamad.launch.wanted import PROJECTOR, Wanted
+from llamad.llamacpp import drift
+from llamad.llamacpp.program import stamp_if_any
+from llamad.llamacpp.requested import RequestedOption, RequestedOptions
 
 
-def resolve(entry: Entry, wishes: Wishes, files: Files, hub: Path) -> tuple[Wanted, str | None]:
+def resolve(entry: Entry, requested: RequestedOptions, files: Files, hub: Path) -> tuple[Wanted, str | None]:
     """With the model's path, once it is here. It adds the companions that llama-server's -hf would."""
     options = {}  # by the word in a companion's name
-    is_refused = "mmproj-auto" in wishes and not truth(wishes["mmproj-auto"].value)
-    if not (is_refused or wishes.keys() & {"mmproj", "mmproj-url"}):
+    is_refused = "mmproj-auto" in requested and not truth(requested["mmproj-auto"].value)
+    if not (is_refused or requested.keys() & {"mmproj", "mmproj-url"}):
         options[PROJECTOR] = "mmproj"
-    if not wishes.keys() & {"model-draft", "hf-repo-draft"}:
-        types = drift.speculation_types(wishes)
+    if not requested.keys() & {"model-draft", "hf-repo-draft"}:
+        types = drift.speculation_types(requested)
         options |= {word: "model-draft" for kind, word in DRAFT_HEADS.items() if any(t.startswith(kind) for t in types)}
     wanted = Wanted.of(entry.value, tuple(options))
-    if file := wishes.pop("hf-file", None):
+    if file := requested.pop("hf-file", None):
         wanted = wanted._replace(part=str(file.value))
     record, folder = str(wanted.record(hub)), wanted.folder(hub)
     files.inputs[record] = stamp_if_any(record)
@@ -31,5 +31,5 @@ def resolve(entry: Entry, wishes: Wishes, files: Files, hub: Path) -> tuple[Want
         return wanted, None
     for word, option in options.items():
         if path := cached.companions[word]:
-            wishes.setdefault(option, Wish(str(folder / path), entry))
+            requested.setdefault(option, RequestedOption(str(folder / path), entry))
     return wanted, str(folder / cached.model)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from llamad.compiler.memory import digest
 from llamad.config.kinds import truth
 from llamad.config.model import ModelConfig
-from llamad.engine.build import Build
-from llamad.engine.demand import Demand
-from llamad.plan.launch import Serving
-from llamad.plan.pinning import MASKS
+from llamad.launch.launch import Serving
+from llamad.launch.pinning import MASKS
+from llamad.llamacpp.build import Build
+from llamad.llamacpp.demand import Demand
 from llamad.problems import Problem
 
 # These leave the cache of a given prompt as it is, and so do the sampling options. Any other is taken to change it.

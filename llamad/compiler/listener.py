@@ -6,10 +6,10 @@ import re
 from llamad.compiler.secrets import names_keys
 from llamad.config.model import ModelConfig, plain_name
 from llamad.config.source import Entry
-from llamad.engine.endpoint import Endpoint
-from llamad.engine.wishes import Wishes
+from llamad.launch.claims import Claim, Clash
 from llamad.layout import Layout
-from llamad.plan.claims import Claim, Clash
+from llamad.llamacpp.endpoint import Endpoint
+from llamad.llamacpp.requested import RequestedOptions
 from llamad.problems import Problem
 
 _MAX_SOCKET_PATH = 107
@@ -53,16 +53,16 @@ def clash_problem(config: ModelConfig, clash: Clash) -> Problem:
     return entry.problem(f"the name `{clash.name}` already belongs to {clash.holder}", "choose another alias")
 
 
-def endpoint(config: ModelConfig, wishes: Wishes, layout: Layout, problems: list[Problem]) -> Endpoint:
-    """Call before the secrets are taken out of the wishes."""
-    tls = [wishes[key] for key in ("ssl-key-file", "ssl-cert-file") if key in wishes]
+def endpoint(config: ModelConfig, requested: RequestedOptions, layout: Layout, problems: list[Problem]) -> Endpoint:
+    """Call before the secrets are taken out of the requested options."""
+    tls = [requested[key] for key in ("ssl-key-file", "ssl-cert-file") if key in requested]
     if len(tls) == 1:
         fix = "set both ssl-key-file and ssl-cert-file"
         problems.append(tls[0].entry.problem("with only one of key and certificate it would serve plain HTTP", fix))
-    prefix = str(wishes["api-prefix"].value) if "api-prefix" in wishes else ""
+    prefix = str(requested["api-prefix"].value) if "api-prefix" in requested else ""
     if not re.fullmatch(r"(/[\w.~-]+)*", prefix, re.ASCII):
-        problems.append(wishes["api-prefix"].entry.problem("this is no URL prefix", 'write it like "/llama"'))
-    sleeps = "sleep-idle-seconds" in wishes and str(wishes["sleep-idle-seconds"].value) != "-1"
+        problems.append(requested["api-prefix"].entry.problem("this is no URL prefix", 'write it like "/llama"'))
+    sleeps = "sleep-idle-seconds" in requested and str(requested["sleep-idle-seconds"].value) != "-1"
     host = config["host"]
     if config["port"]:
         if not (ipaddress.ip_address(host).is_loopback or names_keys(config) or config["allow-anonymous"]):

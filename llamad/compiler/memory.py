@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from llamad.config.kinds import truth
-from llamad.engine.demand import MIB, Demand
-from llamad.engine.devices import cache_in_fit_print
 from llamad.generated import Learned
-from llamad.plan.cards import Offer
-from llamad.plan.placement import MAX_CONTEXT, MIN_CONTEXT, Request
+from llamad.llamacpp.demand import MIB, Demand
+from llamad.llamacpp.devices import cache_in_fit_print
+from llamad.memory.cards import Offer
+from llamad.memory.placement import MAX_CONTEXT, MIN_CONTEXT, Need
 
 # What a backend's runtime takes on a card, until a launch has been measured. CUDA's grows with the card.
 _OVERHEADS = {"CUDA": 512 * MIB, "ROCm": 512 * MIB}
@@ -20,7 +20,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def request_for(
+def need_for(
     name: str,
     demand: Demand | None,
     options: Mapping[str, str],
@@ -29,12 +29,12 @@ def request_for(
     *,
     may_choose: bool,
     trusted: bool = True,
-) -> Request:
+) -> Need:
     cards = tuple(offer.card for offer in offers)
     fit = truth(options.get("fit"))
     # Who sets one of these has asked for llama.cpp's own fitting.
     left_to_server = fit or "fit-target" in options or "fit-ctx" in options
-    return Request(
+    return Need(
         name,
         demand,
         cards,

@@ -7,22 +7,22 @@ from llamad.compiler.secrets import Secrets
 from llamad.config.kinds import truth
 from llamad.config.model import ModelConfig
 from llamad.config.source import Entry
-from llamad.engine import drift
-from llamad.engine.arguments import ORDERED
-from llamad.engine.build import Build
-from llamad.engine.endpoint import Endpoint
-from llamad.engine.gguf import Header
-from llamad.engine.values import takes_path
-from llamad.engine.wishes import Wish, Wishes
+from llamad.llamacpp import drift
+from llamad.llamacpp.arguments import ORDERED
+from llamad.llamacpp.build import Build
+from llamad.llamacpp.endpoint import Endpoint
+from llamad.llamacpp.gguf import Header
+from llamad.llamacpp.requested import RequestedOption, RequestedOptions
+from llamad.llamacpp.values import takes_path
 from llamad.problems import Problem
 
 _CHUNK_TOKENS = 2048
 
 
-def defaults(config: ModelConfig, wishes: Wishes, build: Build, header: Header | None) -> Wishes:
+def defaults(config: ModelConfig, requested: RequestedOptions, build: Build, header: Header | None) -> RequestedOptions:
     """Where the build has the option and the user has not set it."""
     asked = {key: entry.value for name, entry in config.env.items() if (key := build.variables.get(name))}
-    asked |= {key: wish.value for key, wish in wishes.items()}
+    asked |= {key: option.value for key, option in requested.items()}
 
     def number(key: str) -> int:
         return int(asked[key]) if re.fullmatch(r"\d{1,9}", str(asked.get(key))) else 0
@@ -43,25 +43,27 @@ def defaults(config: ModelConfig, wishes: Wishes, build: Build, header: Header |
     if "jinja" in build and not build.options["jinja"].off:
         values["jinja"] = True  # as in every later build; tool calls and template arguments need it
     entry = Entry(config.source, ("server",), None)
-    return {key: Wish(value, entry) for key, value in values.items() if key in build and key not in wishes}
+    return {
+        key: RequestedOption(value, entry) for key, value in values.items() if key in build and key not in requested
+    }
 
 
-def turn_on_draft(wishes: Wishes, build: Build, draft_type: str) -> None:
+def turn_on_draft(requested: RequestedOptions, build: Build, draft_type: str) -> None:
     """Newer builds load a draft model and leave it unused unless they are told its type."""
-    draft = wishes.get("model-draft") or wishes.get("hf-repo-draft")
-    types = drift.speculation_types(wishes)
+    draft = requested.get("model-draft") or requested.get("hf-repo-draft")
+    types = drift.speculation_types(requested)
     chosen = any(name == "none" or name.startswith("draft-") for name in types)
     if draft and drift.names_draft_type(build) and not chosen:
-        wishes["spec-type"] = wishes.get("spec-type", draft).but([*types, draft_type])
+        requested["spec-type"] = requested.get("spec-type", draft).but([*types, draft_type])
 
 
-def digest(config: ModelConfig, wishes: Wishes, secrets: Secrets) -> str:
+def digest(config: ModelConfig, requested: RequestedOptions, secrets: Secrets) -> str:
     """Of what the user asks of the server, as written. No build or version of llamad changes it."""
     settings = [config[name] for name in ("model", "hf", "binary", "port", "host", "gpu", "user")]
     settings += [config["keep-context"]] * ("keep-context" in config.settings)
     settings += [config[name] for name in ("rpc", "role", "allow-from", "url") if name in config.settings]
-    entries = [wish.entry for wish in wishes.values()] + [*config.env.values(), *config.service.values()]
-    ordered = [wish.entry.key for key, wish in wishes.items() if any(key in group for group in ORDERED)]
+    entries = [option.entry for option in requested.values()] + [*config.env.values(), *config.service.values()]
+    ordered = [option.entry.key for key, option in requested.items() if any(key in group for group in ORDERED)]
     asked = sorted(repr((entry.key, entry.value)) for entry in entries)
     return hashlib.sha256(repr((settings, asked, ordered, secrets)).encode()).hexdigest()
 
@@ -70,7 +72,7 @@ def listening(endpoint: Endpoint) -> dict[str, str]:
     return {"host": endpoint.host} | ({"port": str(endpoint.port)} if endpoint.port else {})
 
 
-def environment_problems(config: ModelConfig, wishes: Wishes, build: Build) -> list[Problem]:
+def environment_problems(config: ModelConfig, requested: RequestedOptions, build: Build) -> list[Problem]:
     """A variable beats config.ini but loses to the command line, so a clash would differ from build to build."""
     problems = []
     for name, entry in config.env.items():
@@ -79,7 +81,7 @@ def environment_problems(config: ModelConfig, wishes: Wishes, build: Build) -> l
             problems.append(entry.problem(f"llamad sets {name} itself, to pass config.ini", "remove it"))
         elif key in ("api-key", "hf-token", ""):
             continue
-        elif key in (*wishes, "host", "port", "hf-repo", "load-mode", "rpc") or takes_path(key, build.options[key]):
+        elif key in (*requested, "host", "port", "hf-repo", "load-mode", "rpc") or takes_path(key, build.options[key]):
             message = f"{name} would change `{key}` behind llamad's back"
             problems.append(entry.problem(message, f"remove it, and set `{key}` under [server]"))
     return problems

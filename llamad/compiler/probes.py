@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llamad.engine.arguments import Argument
-from llamad.engine.build import Build
-from llamad.engine.devices import Device, parse_devices
-from llamad.engine.failures import cause_in
-from llamad.engine.help import parse_help
-from llamad.plan.launch import Sandbox
+from llamad.launch.launch import Sandbox
+from llamad.llamacpp.arguments import Argument
+from llamad.llamacpp.build import Build
+from llamad.llamacpp.devices import Device, parse_devices
+from llamad.llamacpp.failures import cause_in
+from llamad.llamacpp.help import parse_help
 from llamad.problems import Invalid, Problem, did_you_mean, shown
 
 TIME_LIMIT = 30

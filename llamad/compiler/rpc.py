@@ -4,10 +4,10 @@ import contextlib
 import json
 import re
 
-from llamad.engine.arguments import Argument
-from llamad.engine.devices import Device
 from llamad.layout import Layout
-from llamad.plan.cards import REMOTE, Card, Offer
+from llamad.llamacpp.arguments import Argument
+from llamad.llamacpp.devices import Device
+from llamad.memory.cards import REMOTE, Card, Offer
 from llamad.writing import write
 
 

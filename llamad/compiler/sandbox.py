@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from llamad.compiler.access import Account, group_ids
 from llamad.compiler.probes import Probes, Target
-from llamad.engine.program import stamp
+from llamad.launch.launch import Sandbox
+from llamad.launch.mounts import FilePath, plan_mounts
+from llamad.launch.pinning import Pin
 from llamad.layout import Layout
-from llamad.plan.launch import Sandbox
-from llamad.plan.mounts import Route, plan_mounts
-from llamad.plan.pinning import Pin
+from llamad.llamacpp.program import stamp
 from llamad.problems import Invalid
 from llamad.systemd.text import without_specifiers
 
@@ -24,7 +24,7 @@ class Sandboxes:
     env: dict[str, str]
     service: list[tuple[str, str]]
 
-    def _sandbox(self, routes: list[Route], pin: Pin) -> Sandbox:
+    def _sandbox(self, routes: list[FilePath], pin: Pin) -> Sandbox:
         private = [os.path.realpath("/home")]
         home = os.path.realpath(self.user.home) if self.user and self.user.home else "/"
         if self.user and home != "/" and os.path.isdir(home) and os.stat(home).st_uid == self.user.uid:
@@ -43,12 +43,12 @@ class Sandboxes:
         trial = Target(["/bin/ls"], Sandbox(binds=[("/bin/sh", "/tmp/it's", False)]), [])
         return os.geteuid() == 0 and not self.probes.output(trial, ["/tmp/it's"])
 
-    def probe(self, command: list[str], routes: list[Route], pin: Pin) -> Target:
+    def probe(self, command: list[str], routes: list[FilePath], pin: Pin) -> Target:
         routes = [route for route in routes if not route.writable]
         sandbox = replace(self._sandbox(routes, pin), service=without_specifiers(self.service, self.name))
         return Target(command, sandbox, [stamp(route.real) for route in routes])
 
-    def server(self, routes: list[Route], pin: Pin) -> Sandbox:
+    def server(self, routes: list[FilePath], pin: Pin) -> Sandbox:
         sandbox = self._sandbox(routes, pin)
         cache = str(self.layout.cache / self.name)
         env = {"HOME": cache, "XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": f"{cache}/cuda", **sandbox.env}

@@ -9,8 +9,8 @@ from llamad.compiler.access import Missing
 from llamad.compiler.files import Files
 from llamad.config.model import ModelConfig, plain_name
 from llamad.config.source import SECRET_NAME, Entry, read_text
-from llamad.engine.wishes import Wishes
-from llamad.plan.launch import API_KEYS, TLS_KEY
+from llamad.launch.launch import API_KEYS, TLS_KEY
+from llamad.llamacpp.requested import RequestedOptions
 from llamad.problems import URL_PASSWORD, Invalid, Problem
 
 _COMMENT = re.compile(r"(?:^|\s)#")
@@ -38,12 +38,12 @@ def names_keys(config: ModelConfig) -> bool:
     return bool(has_file or is_inline or "LLAMA_API_KEY" in config.env)
 
 
-def take_secrets(config: ModelConfig, wishes: Wishes, files: Files, problems: list[Problem]) -> Secrets:
+def take_secrets(config: ModelConfig, requested: RequestedOptions, files: Files, problems: list[Problem]) -> Secrets:
     secrets = Secrets()
     inline = {name: entry for name, entry in config.env.items() if _is_secret(entry)}
     for key, variable in (("api-key", "LLAMA_API_KEY"), ("hf-token", "HF_TOKEN")):
-        if key in wishes:
-            inline[variable] = wishes.pop(key).entry
+        if key in requested:
+            inline[variable] = requested.pop(key).entry
     keys = []
     for variable, entry in inline.items():
         _warn_if_public(entry.source.path, entry, problems)
@@ -59,7 +59,7 @@ def take_secrets(config: ModelConfig, wishes: Wishes, files: Files, problems: li
     secrets.client_keys = keys if names_keys(config) else None
     if keys:
         secrets.credentials[API_KEYS] = "".join(f"{key}\n" for key in keys)
-    if (wish := wishes.pop("ssl-key-file", None)) and (text := _read(wish.entry, files, problems)) is not None:
+    if (option := requested.pop("ssl-key-file", None)) and (text := _read(option.entry, files, problems)) is not None:
         secrets.credentials[TLS_KEY] = text
     return secrets
 

@@ -14,9 +14,9 @@ from llamad.config.model import ModelConfig, parse_setting, plain_name
 from llamad.config.settings import MODEL
 from llamad.config.source import Entry
 from llamad.control.leases import key_digest
-from llamad.engine.endpoint import Endpoint
-from llamad.engine.program import Stamp
-from llamad.plan.launch import Serving
+from llamad.launch.launch import Serving
+from llamad.llamacpp.endpoint import Endpoint
+from llamad.llamacpp.program import Stamp
 from llamad.problems import Problem
 
 _OWN_KEYS = ("listed", "drop-params")

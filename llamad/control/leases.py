@@ -71,6 +71,6 @@ class Usage(TypedDict):
     returned: int
 
 
-class Report(TypedDict):
+class UsageReport(TypedDict):
     usage: dict[str, Usage]
     requests: list[RequestRecord]

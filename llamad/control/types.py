@@ -114,7 +114,7 @@ class Download(TypedDict):
     total_bytes: int | None
 
 
-class Tunable(TypedDict):
+class TunedModel(TypedDict):
     file: str
     options: dict[str, str]
     written: dict[str, str]

@@ -14,7 +14,7 @@ from llamad.daemon.scheduler import Scheduler
 from llamad.daemon.state import BEING_TUNED, Model, State
 from llamad.daemon.sync import Sync
 from llamad.daemon.workers import Workers
-from llamad.plan.launch import Launch
+from llamad.launch.launch import Launch
 from llamad.problems import Invalid, did_you_mean, summary
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from llamad.daemon.report import Report
 from llamad.daemon.runner import Runner, RunnerError, Verb
 from llamad.daemon.state import State
 from llamad.daemon.sync import Sync
-from llamad.daemon.tasks import in_thread, spawn
 from llamad.daemon.varlink import Peer, standard_error
+from llamad.tasks import in_thread, spawn
 
 MAX_LOG_LINES = 100_000
 Reply = dict[str, Any]

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamad.daemon.state import State
-from llamad.daemon.tasks import in_thread, spawn
 from llamad.generated import CONTEXTS_TAG
+from llamad.tasks import in_thread, spawn
 from llamad.writing import write
 
 # A tenth of a file system stays free, or this much.

@@ -14,14 +14,14 @@ from llamad.control.types import RequestRecord
 from llamad.daemon.context_store import ContextStore, Saved
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.state import Model, Run, State
-from llamad.daemon.tasks import in_thread, spawn
-from llamad.engine.estimate import context_bytes
-from llamad.engine.identity import identity_of
-from llamad.engine.server import NoAnswer, Server, Slot
 from llamad.hardware import host
-from llamad.plan.keeping import Experience, reused
-from llamad.plan.launch import Launch
-from llamad.plan.placement import HOST
+from llamad.launch.launch import Launch
+from llamad.llamacpp.estimate import context_bytes
+from llamad.llamacpp.identity import identity_of
+from llamad.llamacpp.server import NoAnswer, Server, Slot
+from llamad.memory.placement import HOST
+from llamad.policy.keeping import Experience, reused
+from llamad.tasks import in_thread, spawn
 
 log = logging.getLogger(__name__)
 

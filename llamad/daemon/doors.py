@@ -9,11 +9,11 @@ import subprocess
 from typing import Protocol
 
 from llamad.daemon.state import State
-from llamad.daemon.tasks import die_with_parent, python_command, spawn
-from llamad.engine.endpoint import Endpoint
 from llamad.generated import HEADER
 from llamad.layout import Layout
+from llamad.llamacpp.endpoint import Endpoint
 from llamad.systemd.bus import Bus, BusError, unit_path
+from llamad.tasks import die_with_parent, python_command, spawn
 from llamad.writing import write
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from llamad.daemon.access import Access, failed
 from llamad.daemon.downloads import Downloads
 from llamad.daemon.state import State
 from llamad.daemon.sync import Sync
-from llamad.daemon.tasks import spawn
 from llamad.daemon.varlink import Peer
-from llamad.plan.wanted import Wanted
+from llamad.launch.wanted import Wanted
+from llamad.tasks import spawn
 
 Reply = dict[str, Any]
 

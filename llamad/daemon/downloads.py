@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from llamad.control.types import Download
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
-from llamad.daemon.tasks import die_with_parent, python_command, spawn
-from llamad.plan.wanted import Wanted
+from llamad.launch.wanted import Wanted
 from llamad.systemd import transient
+from llamad.tasks import die_with_parent, python_command, spawn
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Downloads:
         if "MODEL_ENDPOINT" in env:  # llama.cpp's name for it
             passed["HF_ENDPOINT"] = env["MODEL_ENDPOINT"]
         job = {"wanted": wanted, "cache": str(layout.hub), "task": task, "env": passed}
-        command = python_command("llamad.hub.worker")
+        command = python_command("llamad.hub.downloader")
         news: dict[str, object] = {}
         worker = await asyncio.create_subprocess_exec(
             *(transient.as_downloader(command, layout.hub) if layout.systemd else command),

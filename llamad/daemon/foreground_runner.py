@@ -18,12 +18,12 @@ from typing import Any
 from llamad.compiler import direct
 from llamad.daemon.programs import lines_of
 from llamad.daemon.runner import Phase, Unit, Verb
-from llamad.daemon.tasks import die_with_parent, in_thread, spawn
-from llamad.engine import life
-from llamad.engine.server import Server
-from llamad.engine.worker import server_at
+from llamad.launch.launch import Launch
 from llamad.layout import Layout
-from llamad.plan.launch import Launch
+from llamad.llamacpp import process
+from llamad.llamacpp.server import Server
+from llamad.llamacpp.worker import server_at
+from llamad.tasks import die_with_parent, in_thread, spawn
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class ForegroundRunner:
             self._update(name, phase=Phase.STOPPING)
             deadline = time.monotonic() + child.launch.drain_seconds * served
             await self.steps.released(name, deadline - time.monotonic())
-            await in_thread(life.drain_and_end, child.server, child.process.pid, deadline - time.monotonic())
+            await in_thread(process.drain_and_end, child.server, child.process.pid, deadline - time.monotonic())
         else:
             run.cancel()
         await asyncio.wait([run])
@@ -137,7 +137,7 @@ class ForegroundRunner:
         self._update(name, pid=child.process.pid)
         loaded = stalled = False
         try:
-            loaded = await in_thread(life.wait_until_loaded, child.server, child.process.pid)
+            loaded = await in_thread(process.wait_until_loaded, child.server, child.process.pid)
         except TimeoutError:
             stalled = True
             child.process.kill()

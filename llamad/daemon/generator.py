@@ -7,10 +7,10 @@ from llamad.compiler.folder import clash_problems
 from llamad.daemon.runner import Runner, RunnerError
 from llamad.daemon.state import Model, State
 from llamad.daemon.tally import Tally
-from llamad.daemon.tasks import in_thread
 from llamad.generated import Rejection, Store
-from llamad.plan.launch import Launch
+from llamad.launch.launch import Launch
 from llamad.problems import Invalid, Problem, summary
+from llamad.tasks import in_thread
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import signal
 import time
 
 from llamad.daemon.state import Model, Run, State
-from llamad.daemon.tasks import in_thread, spawn
 from llamad.daemon.workers import lost_worker
-from llamad.engine.server import NoAnswer, Overdue, Server
 from llamad.hardware import host
 from llamad.hardware.machine import MACHINE
+from llamad.llamacpp.server import NoAnswer, Overdue, Server
+from llamad.tasks import in_thread, spawn
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from llamad.daemon.admission import Admission
 from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.scheduler import Scheduler
 from llamad.daemon.systemd_runner import SystemdRunner
-from llamad.daemon.tasks import spawn
 from llamad.daemon.varlink import Peer, Service, standard_error
-from llamad.engine.server import COUNTER_NAMES
+from llamad.llamacpp.server import COUNTER_NAMES
+from llamad.tasks import spawn
 
 
 class HookApi:

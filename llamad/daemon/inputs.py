@@ -8,9 +8,9 @@ from llamad.daemon.downloads import Downloads
 from llamad.daemon.generator import Generator
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
-from llamad.daemon.tasks import spawn
-from llamad.engine.program import Stamp, stamp_if_any
+from llamad.llamacpp.program import Stamp, stamp_if_any
 from llamad.problems import errors
+from llamad.tasks import spawn
 
 _ROUND_SECONDS = 5
 Owner = Model | None  # None is the gateway

@@ -11,17 +11,17 @@ from dataclasses import replace
 from llamad.daemon.context_store import ContextStore
 from llamad.daemon.runner import Phase
 from llamad.daemon.state import Model, Run, State
-from llamad.daemon.tasks import in_thread
-from llamad.engine.demand import MIB
 from llamad.generated import Learned, Store
 from llamad.hardware.machine import MACHINE
 from llamad.hardware.pools import Resident, read_pools
-from llamad.plan import ledger
-from llamad.plan.cards import Card, rank
-from llamad.plan.ledger import Pools
-from llamad.plan.placement import HOST, Placement, Request, cards_of
-from llamad.plan.room import Room, within_limit
+from llamad.llamacpp.demand import MIB
+from llamad.memory import ledger
+from llamad.memory.cards import Card, rank
+from llamad.memory.ledger import Pools
+from llamad.memory.placement import HOST, Need, Placement, cards_of
+from llamad.memory.room import Room, within_limit
 from llamad.problems import Invalid
+from llamad.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _NOISE = 128 * MIB
 _SMALL = 1536 * MIB
 
 
-def _is_small_embedder(model: Model, request: Request) -> bool:
+def _is_small_embedder(model: Model, request: Need) -> bool:
     serving = model.launch.serving if model.launch else None
     return bool(
         serving and serving.embeds and serving.on_demand and request.demand and request.demand.shape.weights <= _SMALL
@@ -50,7 +50,7 @@ class Ledger:
         names = self._state.layout.enabled() | self._started_with
         return [model for name, model in self._state.models.items() if name in names and model.config]
 
-    def _planned(self) -> list[Request]:
+    def _planned(self) -> list[Need]:
         """Those that an open context leaves room for. An embedder and a chat model then never evict each other."""
         enabled = self.enabled()
         return [
@@ -217,8 +217,8 @@ class Ledger:
         self._remember(model, self._store.learned(model.name, request.files)._replace(too_low=True))
         return True
 
-    def _request(self, model: Model, run: Run) -> Request | None:
-        return model.compiled.request(run.launch) if model.compiled else None
+    def _request(self, model: Model, run: Run) -> Need | None:
+        return model.compiled.need(run.launch) if model.compiled else None
 
     def _remember(self, model: Model, learned: Learned) -> None:
         try:

@@ -13,9 +13,9 @@ from llamad.daemon.generator import Generator
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.runner import Phase, Runner, RunnerError, Unit
 from llamad.daemon.state import Model, Run, State
-from llamad.daemon.tasks import in_thread, spawn
-from llamad.engine import failures
 from llamad.hardware import host
+from llamad.llamacpp import failures
+from llamad.tasks import in_thread, spawn
 
 log = logging.getLogger(__name__)
 

@@ -42,7 +42,6 @@ from llamad.daemon.sessions import Sessions
 from llamad.daemon.state import State
 from llamad.daemon.sync import Sync
 from llamad.daemon.systemd_runner import SystemdRunner
-from llamad.daemon.tasks import spawn
 from llamad.daemon.trials import Trials
 from llamad.daemon.tuning_api import TuningApi
 from llamad.daemon.varlink import Service
@@ -51,6 +50,7 @@ from llamad.daemon.workers import Workers
 from llamad.layout import Layout
 from llamad.problems import Invalid
 from llamad.systemd import transient
+from llamad.tasks import spawn
 
 log = logging.getLogger(__name__)
 

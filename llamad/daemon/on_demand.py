@@ -12,11 +12,11 @@ from llamad.daemon.downloads import Downloads
 from llamad.daemon.runner import Runner, RunnerError
 from llamad.daemon.state import BEING_TUNED, Model, Run, State
 from llamad.daemon.sync import Sync
-from llamad.daemon.tasks import in_thread, spawn
 from llamad.daemon.workers import Workers
-from llamad.engine import life
 from llamad.hardware import host
+from llamad.llamacpp import process
 from llamad.problems import summary
+from llamad.tasks import in_thread, spawn
 
 # How long a check of its files holds, for a model that is waiting to start.
 _CHECKED_SECONDS = 1
@@ -112,7 +112,7 @@ class OnDemand:
                 if not await in_thread(server.busy):  # root may be using its socket
                     self._state.count(model, run.invocation, server.counters)
                     run.stopped_on_purpose = True
-                    spawn(in_thread(life.end, pid))
+                    spawn(in_thread(process.end, pid))
             await self._runner.stop_if_running(model.name)
         except RunnerError:
             await asyncio.sleep(0.5)
@@ -132,7 +132,7 @@ class OnDemand:
     async def _save_when_idle(self, model: Model, run: Run) -> None:
         server = run.launch.server()
         while run.launch.endpoint.port and model.current is run and await in_thread(server.busy):
-            await asyncio.sleep(life.POLL_SECONDS)
+            await asyncio.sleep(process.POLL_SECONDS)
         await self._contexts.save(model, is_awaited=True)
 
     def read_ahead(self, model: Model) -> None:

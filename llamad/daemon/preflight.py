@@ -7,9 +7,9 @@ import os
 import socket
 import time
 
-from llamad.daemon.tasks import in_thread
-from llamad.plan.launch import Launch
+from llamad.launch.launch import Launch
 from llamad.problems import Invalid
+from llamad.tasks import in_thread
 
 log = logging.getLogger(__name__)
 

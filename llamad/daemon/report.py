@@ -19,13 +19,13 @@ from llamad.daemon.sampler import PATIENCE_SECONDS, SECOND_READING_SECONDS
 from llamad.daemon.samplers import Samplers
 from llamad.daemon.sessions import Sessions
 from llamad.daemon.state import Model, State
-from llamad.daemon.tasks import in_thread, spawn
-from llamad.engine.life import POLL_SECONDS
 from llamad.hardware import host
 from llamad.hardware.machine import MACHINE
 from llamad.hardware.reading import Reading
 from llamad.hardware.status import gpu_statuses
-from llamad.plan.cards import Card
+from llamad.llamacpp.process import POLL_SECONDS
+from llamad.memory.cards import Card
+from llamad.tasks import in_thread, spawn
 
 # What a frame waits for answers. Those that come later make a frame of their own.
 _FRAME_SECONDS = 0.06

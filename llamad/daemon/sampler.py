@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from llamad.daemon.tasks import in_thread, spawn
-from llamad.engine import rates
-from llamad.engine.life import POLL_SECONDS
-from llamad.engine.rates import Prefill, Reading
-from llamad.engine.server import NoAnswer, Slot
 from llamad.hardware import host
-from llamad.plan.launch import Launch
+from llamad.launch.launch import Launch
+from llamad.llamacpp import rates
+from llamad.llamacpp.process import POLL_SECONDS
+from llamad.llamacpp.rates import Prefill, Reading
+from llamad.llamacpp.server import NoAnswer, Slot
+from llamad.tasks import in_thread, spawn
 
 # With no recent reading to compare, a second one this much later gives the rate.
 SECOND_READING_SECONDS = 0.4

@@ -13,9 +13,9 @@ from llamad.daemon.runner import Phase
 from llamad.daemon.samplers import Samplers
 from llamad.daemon.sessions import Sessions
 from llamad.daemon.state import Model, State
-from llamad.engine.life import POLL_SECONDS
-from llamad.plan.launch import Serving
-from llamad.plan.schedule import Plan, Rules, Seat, Stage, schedule
+from llamad.launch.launch import Serving
+from llamad.llamacpp.process import POLL_SECONDS
+from llamad.policy.schedule import Plan, Rules, Seat, Stage, schedule
 
 log = logging.getLogger(__name__)
 

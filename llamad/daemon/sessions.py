@@ -15,7 +15,7 @@ from llamad.daemon.contexts import Contexts
 from llamad.daemon.runner import Phase
 from llamad.daemon.state import Model, Run, State
 from llamad.daemon.varlink import Peer, Service, standard_error
-from llamad.plan.launch import API_KEYS, Serving
+from llamad.launch.launch import API_KEYS, Serving
 
 _RECENT_REQUESTS = 50
 _MAX_REPORT_BYTES = 4 << 20

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llamad.compiler.model import Compiled
 from llamad.compiler.serving import GatewaySettings
 from llamad.config.folder import HostConfig
 from llamad.config.model import ModelConfig
@@ -17,14 +16,15 @@ from llamad.config.source import Source
 from llamad.control.types import Download
 from llamad.daemon.runner import Phase, Unit
 from llamad.daemon.tally import Tally
-from llamad.engine.endpoint import Endpoint
-from llamad.engine.program import as_recorded
 from llamad.generated import Rejection
+from llamad.launch.launch import Launch
+from llamad.launch.wanted import Wanted
 from llamad.layout import Layout
-from llamad.plan.launch import Launch
-from llamad.plan.placement import Placement, Request
-from llamad.plan.wanted import Wanted
+from llamad.llamacpp.endpoint import Endpoint
+from llamad.llamacpp.program import as_recorded
+from llamad.memory.placement import Need, Placement
 from llamad.problems import Problem, summary
+from llamad.servers.kinds import Compiled
 from llamad.writing import write
 
 log = logging.getLogger(__name__)
@@ -112,9 +112,9 @@ class Model:
         return self.latest if self.alive else None
 
     @property
-    def request(self) -> Request | None:
+    def request(self) -> Need | None:
         """What its generated launch asks of the ledger."""
-        return self.compiled.request(self.launch) if self.compiled else None
+        return self.compiled.need(self.launch) if self.compiled else None
 
     @property
     def undownloaded(self) -> Launch | None:

@@ -8,7 +8,6 @@ from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
 
-from llamad.compiler.model import Compiled, compile_model
 from llamad.compiler.probes import Probes
 from llamad.compiler.serving import gateway_settings
 from llamad.config.folder import HOST_FILE, HostConfig
@@ -19,9 +18,10 @@ from llamad.daemon.lifecycle import Lifecycle
 from llamad.daemon.runner import Runner
 from llamad.daemon.scan import scan
 from llamad.daemon.state import Model, State
-from llamad.daemon.tasks import in_thread, spawn
-from llamad.plan.launch import Launch
+from llamad.launch.launch import Launch
 from llamad.problems import Problem, errors
+from llamad.servers.kinds import Compiled, compile_model
+from llamad.tasks import in_thread, spawn
 from llamad.writing import write
 
 log = logging.getLogger(__name__)
@@ -189,7 +189,7 @@ class Sync:
                 compiled,
                 missing=compiled.missing + kept.missing,
                 inputs=compiled.inputs | kept.inputs,
-                requests=compiled.requests | kept.requests,
+                needs=compiled.needs | kept.needs,
                 card_fault=kept.card_fault,  # what starts is the last good version
                 card_late=kept.card_late,
                 client_keys=kept.client_keys if compiled.client_keys is None else compiled.client_keys,

@@ -10,9 +10,9 @@ from typing import Any
 
 from llamad.daemon.programs import lines_of
 from llamad.daemon.runner import Phase, RunnerError, Unit, Verb
-from llamad.daemon.tasks import spawn
 from llamad.layout import unit_name
 from llamad.systemd.bus import Bus, BusError, unit_path
+from llamad.tasks import spawn
 
 _UNIT = ("ActiveState", "SubState", "InvocationID", "Job")
 _SERVICE = ("MainPID", "NRestarts", "Result", "StatusText", "ExecMainCode", "ExecMainStatus", "ControlPID")

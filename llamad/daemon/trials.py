@@ -16,21 +16,21 @@ from llamad.compiler import listener
 from llamad.compiler.compilation import Facts
 from llamad.config.model import ModelConfig
 from llamad.config.source import Entry, Source
-from llamad.control.types import Measurement, Tunable
+from llamad.control.types import Measurement, TunedModel
 from llamad.daemon.generator import Generator
 from llamad.daemon.ledger import Ledger
 from llamad.daemon.pause import Pause
 from llamad.daemon.runner import Runner, RunnerError
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
-from llamad.daemon.tasks import in_thread, spawn
-from llamad.engine import life, workload
-from llamad.engine.server import NoAnswer, Overdue
 from llamad.hardware import host
 from llamad.hardware.machine import MACHINE
-from llamad.plan import knobs
-from llamad.plan.placement import Placement
+from llamad.llamacpp import process, workload
+from llamad.llamacpp.server import NoAnswer, Overdue
+from llamad.memory.placement import Placement
 from llamad.problems import Invalid, errors
+from llamad.tasks import in_thread, spawn
+from llamad.tuning import tunables
 from llamad.writing import write
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class _Session:
         compiled = model.compiled
         if not (model.config and compiled and compiled.launch):
             raise Invalid(model.problem() or "its file is still being read")
-        launch, request = compiled.launch, compiled.request(compiled.launch)
+        launch, request = compiled.launch, compiled.need(compiled.launch)
         if not (compiled.facts and launch.placement and request and request.demand):
             raise Invalid("it loads no model that is on this machine", "`llamad pull` it first" * bool(launch.download))
         self.model, self.trial, self.launch = model, trial, launch
@@ -73,15 +73,15 @@ class _Session:
         self.chose_cards, self.is_over = request.may_choose, False
         self.usual: Placement | None = None  # of the first trial, which has the model's own settings
 
-    def described(self) -> Tunable:
+    def described(self) -> TunedModel:
         placement, cpus = self.launch.placement, len(os.sched_getaffinity(0))
         assert placement
-        told = (*knobs.KEYS, "model-draft", "spec-type")
-        return Tunable(
+        told = (*tunables.KEYS, "model-draft", "spec-type")
+        return TunedModel(
             file=self.launch.source,
             options={key: value for key, value in self.facts.options.items() if key in told},
-            written={key: name for key, name in self.facts.written.items() if key in knobs.KEYS},
-            available=[key for key in knobs.KEYS if key in self.facts.build],
+            written={key: name for key, name in self.facts.written.items() if key in tunables.KEYS},
+            available=[key for key in tunables.KEYS if key in self.facts.build],
             context_size=placement.context or 0,
             layers=placement.layers or 0,
             gpu_layers=placement.gpu_layers or 0,
@@ -119,7 +119,7 @@ class Trials:
         self._turn = asyncio.Lock()
 
     @contextlib.asynccontextmanager
-    async def session(self, model: Model) -> AsyncIterator[Tunable]:
+    async def session(self, model: Model) -> AsyncIterator[TunedModel]:
         """The model stays stopped for that long. Raises Invalid."""
         await self._sync.refresh_mounted(model, self._runner)
         if not model.alive and model.request:  # the context and the cards that a start would give it now
@@ -169,13 +169,13 @@ class Trials:
         with contextlib.suppress(RunnerError):
             if model.is_trial and (run := model.current) and model.unit.pid:  # nobody needs its request to finish
                 run.stopped_on_purpose = True
-                spawn(in_thread(life.end, model.unit.pid))
+                spawn(in_thread(process.end, model.unit.pid))
             await self._runner.command("stop", model.name)
             await self._runner.forget_failure(model.name)
 
     async def measure(self, options: Mapping[str, str], depth: int, seconds: float) -> Measurement:
-        if not (options.keys() <= set(knobs.KEYS) and all(map(_VALUE.fullmatch, options.values()))):
-            raise Invalid(f"a trial sets only {', '.join(knobs.KEYS)}")
+        if not (options.keys() <= set(tunables.KEYS) and all(map(_VALUE.fullmatch, options.values()))):
+            raise Invalid(f"a trial sets only {', '.join(tunables.KEYS)}")
         async with self._turn:
             if not (session := self._session):
                 raise Invalid("no model is being measured")

@@ -6,7 +6,7 @@ from typing import Any
 
 from llamad.compiler import rpc
 from llamad.control.client import INTERFACE, CallError
-from llamad.control.types import Measurement, Tunable
+from llamad.control.types import Measurement, TunedModel
 from llamad.daemon.access import Access, failed
 from llamad.daemon.state import State
 from llamad.daemon.trials import Trials
@@ -24,7 +24,7 @@ class TuningApi:
 
     async def begin_trials(
         self, peer: Peer, name: str, interrupt: bool = False
-    ) -> AsyncGenerator[tuple[Tunable, bool], None]:
+    ) -> AsyncGenerator[tuple[TunedModel, bool], None]:
         self._access.authorize(peer)
         model = await self._access.model(name)
         if (model.alive or model.unit.queued) and not interrupt:

@@ -12,9 +12,9 @@ from llamad.control.types import File
 from llamad.daemon.runner import Runner
 from llamad.daemon.state import Model
 from llamad.daemon.varlink import Peer
-from llamad.engine.log import without_prompts
 from llamad.generated import texts
 from llamad.layout import Layout
+from llamad.llamacpp.log import without_prompts
 from llamad.problems import Invalid, without_passwords
 
 _TAIL_LINES = 200

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import watchfiles
 
-from llamad.daemon.tasks import in_thread
+from llamad.tasks import in_thread
 
 log = logging.getLogger(__name__)
 

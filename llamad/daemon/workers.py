@@ -11,9 +11,9 @@ from llamad.compiler import rpc
 from llamad.compiler.probes import Probes, Target
 from llamad.daemon.state import Model, State
 from llamad.daemon.sync import Sync
-from llamad.daemon.tasks import in_thread
-from llamad.engine.failures import cause_in
+from llamad.llamacpp.failures import cause_in
 from llamad.problems import Invalid
+from llamad.tasks import in_thread
 
 log = logging.getLogger(__name__)
 

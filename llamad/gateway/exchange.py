@@ -6,12 +6,12 @@ from functools import partial
 
 from llamad.control.leases import MOVED, Route
 from llamad.control.types import RequestRecord
-from llamad.engine.endpoint import Endpoint, connect
 from llamad.gateway import relay, remote, routing
-from llamad.gateway.book import Book
+from llamad.gateway.leases import HeldLeases
 from llamad.gateway.refusal import Refusal
 from llamad.gateway.relay import NotThere, Reply
 from llamad.gateway.wire import Request
+from llamad.llamacpp.endpoint import Endpoint, connect
 
 CLIENT_LEFT = 499  # nginx's code
 # Clients and proxies give up on a silent stream after 30 s or more.
@@ -31,8 +31,8 @@ _FIGURES = re.compile(
 
 
 class Exchange:
-    def __init__(self, book: Book, request: Request, route: Route, reply: Reply) -> None:
-        self._book, self._request, self._route, self._reply = book, request, route, reply
+    def __init__(self, leases: HeldLeases, request: Request, route: Route, reply: Reply) -> None:
+        self._leases, self._request, self._route, self._reply = leases, request, route, reply
         self._began = self._spoke_at = self._sent_at = time.monotonic()
         self._streams: bool | None = None
 
@@ -47,14 +47,14 @@ class Exchange:
                 raise
             self._reply.fail_stream(status, refusal.body())
         finally:
-            self._book.record(self._record(status))
+            self._leases.record(self._record(status))
 
     def _forward_anywhere(self, target: bytes, key: bytes | None) -> None:
         try:
             if not self._route["remote"]:
                 return self._forward(target, key)
         except Refusal as refusal:
-            self._route = self._book.table()[1].get(self._route["name"], self._route)
+            self._route = self._leases.table()[1].get(self._route["name"], self._route)
             if refusal.code != MOVED or not self._route["remote"]:
                 raise
         there = self._route["remote"]
@@ -72,7 +72,7 @@ class Exchange:
         model, failing_for, sends = self._route["model"], 0.0, 0
         while True:
             try:
-                lease = self._book.acquire(model, self._while_waiting)
+                lease = self._leases.acquire(model, self._while_waiting)
             finally:
                 self._sent_at = time.monotonic()
             try:
@@ -84,7 +84,7 @@ class Exchange:
                 if failing_for > _RETRY_SECONDS or sends >= _MAX_SENDS:
                     raise Refusal(502, f"{model} does not answer ({reason}); see `llamad status`") from None
             finally:
-                self._book.release(model)
+                self._leases.release(model)
             time.sleep(0.05)
             failing_for += 0.05
             self._while_waiting()
@@ -95,7 +95,7 @@ class Exchange:
             self._spoke_at, model = time.monotonic(), self._route["model"]
             self._streams = routing.wants_stream(self._request) if self._streams is None else self._streams
             if self._streams:
-                self._reply.keep_alive(f"{model} is {self._book.state(model) or 'waiting for room'}")
+                self._reply.keep_alive(f"{model} is {self._leases.state(model) or 'waiting for room'}")
 
     def _record(self, status: int) -> RequestRecord:
         reply = self._reply

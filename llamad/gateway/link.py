@@ -7,37 +7,37 @@ import uuid
 
 from llamad.control.client import CallError, Client, Unreachable
 from llamad.control.leases import LEASES
-from llamad.gateway.book import Book
+from llamad.gateway.leases import HeldLeases
 
 # A request that needs nothing of the daemon is reported with the others of this span.
 _REPORT_SECONDS = 0.2
 
 
-def keep_linked(path: str, book: Book) -> None:
+def keep_linked(path: str, leases: HeldLeases) -> None:
     """For ever, on a thread."""
     while True:
         session, ended = uuid.uuid4().hex, threading.Event()
-        reporter = threading.Thread(target=_report, args=(path, book, session, ended), daemon=True)
+        reporter = threading.Thread(target=_report, args=(path, leases, session, ended), daemon=True)
         with contextlib.suppress(Unreachable, CallError), Client(path, LEASES) as client:
-            for orders in client.stream("Follow", session=session, held=book.lose_daemon()):
-                book.obey(orders)
+            for orders in client.stream("Follow", session=session, held=leases.lose_daemon()):
+                leases.obey(orders)
                 if not reporter.ident:
                     reporter.start()
         ended.set()
-        book.urgent.set()
-        book.changed.set()
+        leases.urgent.set()
+        leases.changed.set()
         if reporter.ident:
             reporter.join()
-        book.lose_daemon()
+        leases.lose_daemon()
         time.sleep(0.05)
 
 
-def _report(path: str, book: Book, session: str, ended: threading.Event) -> None:
+def _report(path: str, leases: HeldLeases, session: str, ended: threading.Event) -> None:
     while not ended.is_set():
         with contextlib.suppress(Unreachable, OSError), Client(path, LEASES) as client:
             while not ended.is_set():
-                client.tell("Report", session=session, **book.report())
+                client.tell("Report", session=session, **leases.report())
                 if not ended.is_set():
-                    book.changed.wait()
-                    book.urgent.wait(_REPORT_SECONDS)
+                    leases.changed.wait()
+                    leases.urgent.wait(_REPORT_SECONDS)
         ended.wait(0.05)

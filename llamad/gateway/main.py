@@ -20,7 +20,7 @@ import time
 import sdnotify
 
 from llamad.control import address
-from llamad.gateway.book import Book
+from llamad.gateway.leases import HeldLeases
 from llamad.gateway.link import keep_linked
 from llamad.gateway.refusal import ClientLeft, Refusal
 from llamad.gateway.serve import Gateway
@@ -52,11 +52,11 @@ def main() -> None:
     signal.set_wakeup_fd(signalled.fileno())
     for kind in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(kind, lambda *_: None)
-    book = Book()
-    gateway = Gateway(book, os.path.join(arguments.runtime, address.SOCKET))
+    leases = HeldLeases()
+    gateway = Gateway(leases, os.path.join(arguments.runtime, address.SOCKET))
     if listeners:
         lease_socket = os.path.join(arguments.runtime, address.LEASE_SOCKET)
-        threading.Thread(target=keep_linked, args=(lease_socket, book), daemon=True).start()
+        threading.Thread(target=keep_linked, args=(lease_socket, leases), daemon=True).start()
     sdnotify.SystemdNotifier().notify(f"MAINPID={os.getpid()}\nREADY=1")
     if arguments.ready:
         with contextlib.suppress(OSError), open(arguments.ready, "wb") as pipe:

@@ -8,8 +8,8 @@ from urllib.parse import quote, unquote
 from llamad.control.client import CallError, Client, Unreachable
 from llamad.control.leases import Route
 from llamad.gateway import guard, paths, routing
-from llamad.gateway.book import Book
 from llamad.gateway.exchange import Exchange
+from llamad.gateway.leases import HeldLeases
 from llamad.gateway.refusal import ClientLeft, Refusal
 from llamad.gateway.relay import Reply
 from llamad.gateway.wire import Request, Wire
@@ -20,8 +20,8 @@ _LOADED = ("idle", "busy", "remote")
 
 
 class Gateway:
-    def __init__(self, book: Book, control_socket: str) -> None:
-        self._book, self._control_socket = book, control_socket
+    def __init__(self, leases: HeldLeases, control_socket: str) -> None:
+        self._leases, self._control_socket = leases, control_socket
         self.retiring = threading.Event()  # each connection gets one more request
         self.stopping = threading.Event()  # and an idle one is closed
 
@@ -52,7 +52,7 @@ class Gateway:
             return goes_on
 
     def _answer(self, request: Request, reply: Reply) -> None:
-        wire, (table, routes, model_keys) = reply.wire, self._book.table()
+        wire, (table, routes, model_keys) = reply.wire, self._leases.table()
         passed = guard.admit(request, wire.address, table, model_keys)
         reply.headers = passed.cors + _CLOSE * (not request.keep_alive)
         wire.read_body(request)
@@ -76,9 +76,9 @@ class Gateway:
             request.fields = [field for field in request.fields if field[0].lower() != b"accept-encoding"]
         route = routing.find(name or routing.model_named(request), routes)
         guard.admit_to(request, passed, wire.address, table, route["model"], route["keys"])
-        if request.query("autoload") == "false" and self._book.state(route["model"]) not in _LOADED:
+        if request.query("autoload") == "false" and self._leases.state(route["model"]) not in _LOADED:
             raise Refusal(400, f"{route['model']} is not loaded", "model_not_loaded")
-        return Exchange(self._book, request, route, reply).run(target, passed.key if route["keys"] else None)
+        return Exchange(self._leases, request, route, reply).run(target, passed.key if route["keys"] else None)
 
     def _say(
         self,
@@ -127,7 +127,7 @@ class Gateway:
     def _entry(self, route: Route) -> dict[str, object]:
         entry = {"id": route["name"], "object": "model", "created": 0, "owned_by": "llamad", "root": route["model"]}
         entry |= {"type": "model", "display_name": route["name"], "created_at": "1970-01-01T00:00:00Z"}  # Anthropic's
-        return entry | {"state": self._book.state(route["model"]) or "stopped", "context_length": route["context"]}
+        return entry | {"state": self._leases.state(route["model"]) or "stopped", "context_length": route["context"]}
 
     def _metrics(self) -> bytes:
         from llamad.control.metrics import exposition

@@ -9,7 +9,7 @@ from dataclasses import replace
 from llamad.hardware import nvidia
 from llamad.hardware.reading import Reading
 from llamad.hardware.sysfs import Sysfs
-from llamad.plan.cards import NVIDIA, Card
+from llamad.memory.cards import NVIDIA, Card
 from llamad.problems import Invalid
 
 # A card falls asleep after 5 s of quiet, and each reading starts that time again.

@@ -9,7 +9,7 @@ from typing import Any
 
 from llamad.hardware import host
 from llamad.hardware.reading import Reading
-from llamad.plan.cards import NVIDIA, Card
+from llamad.memory.cards import NVIDIA, Card
 from llamad.problems import Invalid
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from llamad.hardware import host
 from llamad.hardware.reading import Reading
-from llamad.plan.cards import REMOTE, Card
-from llamad.plan.ledger import Holding, Pools, Tenant, pool
-from llamad.plan.placement import HOST
+from llamad.memory.cards import REMOTE, Card
+from llamad.memory.ledger import Holding, Pools, Tenant, pool
+from llamad.memory.placement import HOST
 
 
 class Resident(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from llamad.control.types import GpuStatus, Holder
 from llamad.hardware.pools import Resident
 from llamad.hardware.reading import Reading
-from llamad.plan.cards import Card, numbered
+from llamad.memory.cards import Card, numbered
 
 
 def gpu_statuses(

@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from llamad.plan.cards import AMD, INTEL, NVIDIA, Card
+from llamad.memory.cards import AMD, INTEL, NVIDIA, Card
 
 _VENDORS = {"0x10de": NVIDIA, "0x1002": AMD, "0x8086": INTEL}
 _DRIVERS = {NVIDIA: ("nvidia",), AMD: ("amdgpu",), INTEL: ("i915", "xe")}

@@ -6,14 +6,14 @@ import os
 import time
 from typing import Any
 
-from llamad.engine import life
-from llamad.engine.endpoint import Endpoint
-from llamad.engine.server import Server
-from llamad.engine.worker import server_at
 from llamad.hooks.common import announce, ask, notify, stop_mark
+from llamad.llamacpp import process
+from llamad.llamacpp.endpoint import Endpoint
+from llamad.llamacpp.server import Server
+from llamad.llamacpp.worker import server_at
 
 # A little less than the hook's own patience, so that systemd is the one to end a stalled load.
-_STALL_USEC = (life.STALL_SECONDS - 5) * 1_000_000
+_STALL_USEC = (process.STALL_SECONDS - 5) * 1_000_000
 
 
 def _facts(name: str) -> dict[str, Any]:
@@ -38,7 +38,9 @@ def ready(name: str) -> int:
     with open(_copy_path(), "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         json.dump(facts, file)
     pid = int(os.environ.get("MAINPID", 0))
-    if not pid or not life.wait_until_loaded(_server(facts), pid, lambda: notify(f"EXTEND_TIMEOUT_USEC={_STALL_USEC}")):
+    if not pid or not process.wait_until_loaded(
+        _server(facts), pid, lambda: notify(f"EXTEND_TIMEOUT_USEC={_STALL_USEC}")
+    ):
         return 1
     announce(ask("Loaded", 0, name=name).get("line") or facts["line"])
     return 0
@@ -55,7 +57,7 @@ def drain(name: str) -> int:
     server, deadline = _server(facts), time.monotonic() + facts["drain_seconds"]
     while time.monotonic() < deadline and ask("Release", 0, timeout=2, name=name).get("held"):
         notify(waiting)
-    life.drain_and_end(server, int(os.environ["MAINPID"]), deadline - time.monotonic(), lambda: notify(waiting))
+    process.drain_and_end(server, int(os.environ["MAINPID"]), deadline - time.monotonic(), lambda: notify(waiting))
     with open(stop_mark(), "w") as mark:  # for the next hook, which speaks to the daemon anyway
         json.dump(server.counters, mark)
     return 0

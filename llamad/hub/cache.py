@@ -6,7 +6,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from llamad.config.source import read_text
-from llamad.plan.wanted import RECORDS, Wanted
+from llamad.launch.wanted import RECORDS, Wanted
 from llamad.problems import Invalid
 
 

@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from llamad.engine.gguf import SHARD
+from llamad.llamacpp.gguf import SHARD
 from llamad.problems import Invalid
 
 # By spec-type, the word in the name of the file that drafts that way.

@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from llamad.control.text import size
 from llamad.hub import cache, choose
 from llamad.hub.cache import Cached
-from llamad.plan.wanted import Wanted
+from llamad.launch.wanted import Wanted
 from llamad.problems import Invalid
 
 _TRIES = 5  # in a row that bring nothing

@@ -3,8 +3,8 @@
 import hashlib
 import re
 
+from llamad.launch.launch import Launch, Sandbox
 from llamad.layout import Layout
-from llamad.plan.launch import Launch, Sandbox
 
 ENV_FILE = "environment"
 REFUSAL = "[Service]\nExecStartPre=/usr/lib/llamad/hook refuse %i\n"

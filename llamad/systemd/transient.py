@@ -5,7 +5,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from llamad.plan.launch import Sandbox
+from llamad.launch.launch import Sandbox
 from llamad.systemd.text import own_id, sandbox_directives
 
 TEMPLATE = Path("/usr/lib/systemd/system/llamad@.service")

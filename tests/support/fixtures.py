@@ -4,8 +4,8 @@ from pathlib import Path
 
 from llamad.config.model import Layer, ModelConfig
 from llamad.config.source import Source
-from llamad.engine.build import Build
-from llamad.engine.help import parse_help
+from llamad.llamacpp.build import Build
+from llamad.llamacpp.help import parse_help
 
 
 def config_of(text, defaults=None, name="m"):

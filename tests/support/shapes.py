@@ -6,8 +6,8 @@ import os
 import gguf
 import numpy
 
-from llamad.engine.gguf import read_header
-from llamad.engine.shape import shape_of
+from llamad.llamacpp.gguf import read_header
+from llamad.llamacpp.shape import shape_of
 
 F32, Q8_0 = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.Q8_0
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from llamad.engine.demand import MIB, Demand
-from llamad.engine.estimate import estimate
+from llamad.llamacpp.demand import MIB, Demand
+from llamad.llamacpp.estimate import estimate
 from tests.support import shapes
 from tests.support.hosts import SMALL
 

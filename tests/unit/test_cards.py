@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamad.engine.devices import parse_devices
 from llamad.hardware import host, nvidia
 from llamad.hardware.machine import Machine
 from llamad.hardware.sysfs import Sysfs
-from llamad.plan.cards import NVIDIA, Card, CardMissing, Offer, best_offers, find, match
-from llamad.plan.pinning import pin
+from llamad.launch.pinning import pin
+from llamad.llamacpp.devices import parse_devices
+from llamad.memory.cards import NVIDIA, Card, CardMissing, Offer, best_offers, find, match
 from llamad.problems import Invalid
 from tests.support import sysfs
 from tests.support.sysfs import GIB

@@ -9,12 +9,12 @@ import pytest
 
 from demo import downloads
 from llamad.compiler import memory
-from llamad.engine.demand import MIB, Demand, read_demand
-from llamad.engine.estimate import estimate
-from llamad.engine.gguf import read_header
 from llamad.generated import Learned
-from llamad.plan.cards import NVIDIA, Card, Offer
-from llamad.plan.placement import HOST, place
+from llamad.llamacpp.demand import MIB, Demand, read_demand
+from llamad.llamacpp.estimate import estimate
+from llamad.llamacpp.gguf import read_header
+from llamad.memory.cards import NVIDIA, Card, Offer
+from llamad.memory.placement import HOST, place
 from tests.support import shapes
 
 SETTINGS = {
@@ -82,10 +82,8 @@ def test_the_measured_launches_of_an_8b_model(tmp_path):
     path = shapes.eight_billion(tmp_path / "8b.gguf")
 
     def on_card(options, overheads):
-        request = memory.request_for(
-            "m", demand_of(path, options), {}, [H100], Learned("", overheads), may_choose=False
-        )
-        return place(request, {"GPU-1": 80 << 30, HOST: 128 << 30}).uses["GPU-1"]
+        need = memory.need_for("m", demand_of(path, options), {}, [H100], Learned("", overheads), may_choose=False)
+        return place(need, {"GPU-1": 80 << 30, HOST: 128 << 30}).uses["GPU-1"]
 
     first = on_card(H100_ROWS[0][0], {})
     learned = {"GPU-1": H100_ROWS[0][1] * MIB - first.total + first.overhead}

@@ -10,10 +10,10 @@ import pytest
 
 from llamad.compiler import direct, probes
 from llamad.daemon.hangs import is_stalled
-from llamad.engine.endpoint import Endpoint
-from llamad.engine.failures import explain
-from llamad.engine.server import Server
-from llamad.plan.launch import Sandbox
+from llamad.launch.launch import Sandbox
+from llamad.llamacpp.endpoint import Endpoint
+from llamad.llamacpp.failures import explain
+from llamad.llamacpp.server import Server
 from tests.support.waiting import wait_for
 
 

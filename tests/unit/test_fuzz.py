@@ -16,16 +16,16 @@ from demo import downloads
 from llamad.config.folder import HostConfig
 from llamad.config.source import Source
 from llamad.daemon.varlink import Service
-from llamad.engine import drift, gguf
-from llamad.engine.arguments import carry, spell_all
-from llamad.engine.build import Build
-from llamad.engine.demand import read_demand
-from llamad.engine.help import parse_help
-from llamad.engine.wishes import read_wishes
 from llamad.importers.exposure import Destination
 from llamad.importers.read import read_setup
 from llamad.importers.render import render
-from llamad.plan.placement import HOST, Request, place
+from llamad.llamacpp import drift, gguf
+from llamad.llamacpp.arguments import carry, spell_all
+from llamad.llamacpp.build import Build
+from llamad.llamacpp.demand import read_demand
+from llamad.llamacpp.help import parse_help
+from llamad.llamacpp.requested import read_requested
+from llamad.memory.placement import HOST, Request, place
 from llamad.problems import Invalid
 from tests.support import shapes
 from tests.support.fixtures import config_of
@@ -83,9 +83,9 @@ def test_a_help_text():
     ]
     for changed in texts(["\n".join(line[:70] for line in lines)], 300):
         build, problems = Build(parse_help(changed), reads_ini=True), []
-        wishes = read_wishes(config, build, problems)
-        drift.translate(wishes, build, problems)
-        ini, words = carry(spell_all(wishes, build, lambda *given: given[-1], problems), build)
+        requested = read_requested(config, build, problems)
+        drift.translate(requested, build, problems)
+        ini, words = carry(spell_all(requested, build, lambda *given: given[-1], problems), build)
         assert ini or words or problems
 
 

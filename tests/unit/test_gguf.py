@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demo import downloads
-from llamad.engine.gguf import _BLOCKS, read_header
+from llamad.llamacpp.gguf import _BLOCKS, read_header
 from llamad.problems import Invalid
 from tests.support import models
 

@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from llamad.control.metrics import exposition
 from llamad.daemon.tally import Tally
-from llamad.engine.log import logs_prompts, without_prompts
-from llamad.engine.rates import Reading, decode_rates, decode_total, follow_prefill
-from llamad.engine.server import Slot, _slot
+from llamad.llamacpp.log import logs_prompts, without_prompts
+from llamad.llamacpp.rates import Reading, decode_rates, decode_total, follow_prefill
+from llamad.llamacpp.server import Slot, _slot
 from tests.support import scenes
 from tests.support.fixtures import build_of
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from llamad.compiler.options import turn_on_draft
 from llamad.config.folder import HostConfig
 from llamad.config.source import Source
-from llamad.engine import drift
-from llamad.engine.arguments import Argument, carry, spell_all
-from llamad.engine.help import parse_help
-from llamad.engine.wishes import read_wishes
+from llamad.llamacpp import drift
+from llamad.llamacpp.arguments import Argument, carry, spell_all
+from llamad.llamacpp.help import parse_help
+from llamad.llamacpp.requested import read_requested
 from tests.support.fixtures import build_of, config_of
 
 COMMON = [
@@ -74,10 +74,10 @@ NEW = build_of(
 def fit(text, build, defaults="", draft_type="draft-simple"):
     host = HostConfig.of(Source.parse(Path("/etc/llamad/llamad.toml"), defaults))
     problems = []
-    wishes = read_wishes(config_of(f"[server]\n{text}", host.defaults), build, problems)
-    drift.translate(wishes, build, problems)
-    turn_on_draft(wishes, build, draft_type)
-    return spell_all(wishes, build, lambda key, entry, path: path, problems), problems
+    requested = read_requested(config_of(f"[server]\n{text}", host.defaults), build, problems)
+    drift.translate(requested, build, problems)
+    turn_on_draft(requested, build, draft_type)
+    return spell_all(requested, build, lambda key, entry, path: path, problems), problems
 
 
 def words(text, build, **options):

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamad.engine.demand import MIB, Checkpoints, Demand
-from llamad.plan import advice, ledger
-from llamad.plan.cards import AMD, NVIDIA, Card
-from llamad.plan.ledger import Holding, Pool, Tenant
-from llamad.plan.placement import HOST, MARGIN, Request, Search, place
-from llamad.plan.room import Room
+from llamad.llamacpp.demand import MIB, Checkpoints, Demand
+from llamad.memory import advice, ledger
+from llamad.memory.cards import AMD, NVIDIA, Card
+from llamad.memory.ledger import Holding, Pool, Tenant
+from llamad.memory.placement import HOST, MARGIN, Need, Search, place
+from llamad.memory.room import Room
 from tests.support import shapes
 
 GIB = 1 << 30
@@ -37,17 +37,17 @@ def card(number, gibibytes, bandwidth=100, **more):
 
 def ask(shape, cards, name="m", may_choose=True, sure=True, **options):
     options.setdefault("checkpoints", Checkpoints(32, is_open=True))
-    return Request(name, Demand(shape, **options), tuple(cards), (400 * MIB,) * len(cards), may_choose, sure=sure)
+    return Need(name, Demand(shape, **options), tuple(cards), (400 * MIB,) * len(cards), may_choose, sure=sure)
 
 
 def room_of(cards, ram=64):
     return {each.id: each.total for each in cards} | {HOST: ram * GIB}
 
 
-def admit(request, enabled, pools):
-    placement = ledger.decide(request, enabled, pools, [other.name for other in enabled])
+def admit(need, enabled, pools):
+    placement = ledger.decide(need, enabled, pools, [other.name for other in enabled])
     for key, holding in ledger.holdings(placement, {}).items():
-        pools[key] = replace(pools[key], held=pools[key].held | {request.name: holding})
+        pools[key] = replace(pools[key], held=pools[key].held | {need.name: holding})
     return placement
 
 
@@ -68,12 +68,12 @@ options = st.fixed_dictionaries(
 
 @given(machines, any_shape, options, st.sampled_from([4, 16, 64]))
 def test_a_placement_that_fits_overcommits_nothing_and_keeps_what_was_asked(cards, shape, given, ram):
-    request, room = ask(shape, cards, **given), room_of(cards, ram)
-    placement = place(request, room)
+    need, room = ask(shape, cards, **given), room_of(cards, ram)
+    placement = place(need, room)
     if placement.fits:
         assert all(placement.uses[key].total + MARGIN <= room[key] for key in placement.cards)
         assert placement.uses[HOST].firm + placement.uses[HOST].growth <= room[HOST]
-        assert not ledger.refusal(request, placement, ledger.empty_pools(cards, ram * GIB))
+        assert not ledger.refusal(need, placement, ledger.empty_pools(cards, ram * GIB))
     assert bool(placement.cards) == bool(cards)
     assert given["may_choose"] or placement.cards == [each.id for each in cards]
     assert ("ctx-size" in placement.options) == ("context" not in given)
@@ -84,7 +84,7 @@ def test_a_placement_that_fits_overcommits_nothing_and_keeps_what_was_asked(card
         assert bool(placement.spill) >= (placement.gpu_layers < placement.layers or "n-cpu-moe" in placement.options)
     if not given["sure"]:
         assert placement.options.keys() <= {"ctx-size", "cache-ram", "ctx-checkpoints"}
-        assert not ledger.refusal(request, placement, ledger.empty_pools(cards, ram * GIB))
+        assert not ledger.refusal(need, placement, ledger.empty_pools(cards, ram * GIB))
 
 
 @given(machines, any_shape, st.sampled_from([4096, 16384]))
@@ -111,7 +111,7 @@ def test_enabled_models_get_the_same_whatever_the_start_order(cards, chosen):
     outcomes = []
     for order in itertools.permutations(enabled):
         pools = ledger.empty_pools(cards, 64 * GIB)
-        outcomes.append({request.name: admit(request, enabled, pools) for request in order})
+        outcomes.append({need.name: admit(need, enabled, pools) for need in order})
         if all(placement.fits for placement in outcomes[-1].values()):
             assert all(pools[each.id].free >= 0 for each in cards)
     if all(placement.fits for placement in ledger.plan_together(enabled, room_of(cards)).values()):
@@ -151,9 +151,9 @@ def test_experts_leave_the_card_before_layers_do():
 
 
 def test_a_refusal_has_the_numbers_and_the_holders():
-    request = ask(EIGHT, [card(0, 12)], gpu_layers=999, context=8192)
+    need = ask(EIGHT, [card(0, 12)], gpu_layers=999, context=8192)
     pools = {"c0": Pool("card0", 12 * GIB, GIB, {"qwen": Holding(6 * GIB, 6 * GIB)}), HOST: Pool("RAM", 64 * GIB)}
-    assert ledger.refusal(request, ledger.decide(request, [], pools), pools) == (
+    assert ledger.refusal(need, ledger.decide(need, [], pools), pools) == (
         "it needs at least 8.1 GiB, but card0 has 5.0 GiB free of 12.0 GiB (held by qwen 6.0 GiB, other programs "
         "1.0 GiB); stop a model, or see `llamad fit m`"
     )
@@ -165,16 +165,16 @@ def test_a_reservation_outlasts_an_idle_card_and_a_prompt_cache_blocks_nobody():
     caching = Tenant("a", {HOST: Holding(10 * GIB, 2 * GIB)}, {HOST: 3 * GIB})
     pools = {HOST: ledger.pool("RAM", HOST, 16 * GIB, 4 * GIB, [caching])}
     assert (pools[HOST].free, pools[HOST].within_reach) == (5 * GIB, 12 * GIB)
-    request = ask(EIGHT, [], context=8192, pageable=False)
-    placement = ledger.decide(request, [], pools)
-    assert placement.options["cache-ram"] == "0" and not ledger.refusal(request, placement, pools)
+    need = ask(EIGHT, [], context=8192, pageable=False)
+    placement = ledger.decide(need, [], pools)
+    assert placement.options["cache-ram"] == "0" and not ledger.refusal(need, placement, pools)
 
 
 def test_the_fixes_come_cheapest_first_and_each_is_enough():
     cards = [card(0, 12)]
-    request, room = ask(EXPERTS, cards, context=32768, batch=2048), {"c0": 10.65 * GIB, HOST: 64 * GIB}
-    demand, search = request.demand, Search(request, room)
-    fixes = advice.fixes(request, demand, room)
+    need, room = ask(EXPERTS, cards, context=32768, batch=2048), {"c0": 10.65 * GIB, HOST: 64 * GIB}
+    demand, search = need.demand, Search(need, room)
+    fixes = advice.fixes(need, demand, room)
     kinds = ["less context", "a q8_0 cache", "experts on the CPU", "fewer layers on the GPU", "a smaller quant"]
     assert not search.fits(demand) and [fix.partition(":")[0] for fix in fixes] == kinds
     for fix, field in zip([fixes[0], *fixes[2:4]], ["context", "cpu_experts", "gpu_layers"], strict=True):
@@ -191,8 +191,8 @@ def test_a_stopped_enabled_model_pushes_no_other_to_the_cpu():
 
 def test_neither_a_full_host_nor_an_unused_card_shrinks_a_cache_on_a_card():
     cards = [card(0, 24), card(1, 24)]
-    request = ask(THREE, cards, may_choose=False, split=(1, 0))
-    assert place(request, {"c0": 24 * GIB, "c1": 0, HOST: -GIB}).context == 32768
+    need = ask(THREE, cards, may_choose=False, split=(1, 0))
+    assert place(need, {"c0": 24 * GIB, "c1": 0, HOST: -GIB}).context == 32768
 
 
 def test_checkpoints_are_held_to_the_ram_that_there_is_unless_the_user_counted_them():

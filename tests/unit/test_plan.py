@@ -3,9 +3,9 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamad.engine.endpoint import Endpoint
-from llamad.plan.claims import Claim, settle
-from llamad.plan.mounts import Route, plan_mounts
+from llamad.launch.claims import Claim, settle
+from llamad.launch.mounts import FilePath, plan_mounts
+from llamad.llamacpp.endpoint import Endpoint
 
 claims = st.builds(
     Claim,
@@ -36,10 +36,10 @@ def test_the_holder_keeps_its_port_and_two_models_can_trade():
 
 
 def test_mounts():
-    open_file = Route("/srv/m.gguf")
-    link_into_home = Route("/home/a/m", (("/srv/link", "/srv/link"),), ("/home/a",))
-    link_out_of_home = Route("/srv/m.gguf", (("/home/a/models", "/home/a/models/m.gguf"),), ("/home/a",))
-    closed = Route("/data/a/b/m", (), ("/data/a", "/data/a/b"))
+    open_file = FilePath("/srv/m.gguf")
+    link_into_home = FilePath("/home/a/m", (("/srv/link", "/srv/link"),), ("/home/a",))
+    link_out_of_home = FilePath("/srv/m.gguf", (("/home/a/models", "/home/a/models/m.gguf"),), ("/home/a",))
+    closed = FilePath("/data/a/b/m", (), ("/data/a", "/data/a/b"))
     masks, binds = plan_mounts([open_file, link_into_home, link_out_of_home, closed], [])
     assert masks == ["/data/a"]
     assert [bind[:2] for bind in binds] == [

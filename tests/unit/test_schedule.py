@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamad.control.leases import DRAIN, OPEN, RECALL
-from llamad.plan.schedule import Rules, Seat, Stage, schedule
+from llamad.policy.schedule import Rules, Seat, Stage, schedule
 
 LOAD, STOP = 3, 1
 

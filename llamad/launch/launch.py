@@ -1,0 +1,153 @@
+"""A launch: everything that is needed to start one model, whoever starts it."""
+
+import hashlib
+import json
+import secrets
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llamad.control.leases import Remote
+from llamad.launch.claims import Claim
+from llamad.launch.wanted import Wanted
+from llamad.llamacpp.endpoint import Endpoint
+from llamad.llamacpp.server import Server
+from llamad.memory.placement import Placement
+
+API_KEYS = "api-keys"
+TLS_KEY = "tls-key"
+# A server with no keys would let everyone in, so one that must let nobody in gets this key.
+_NOBODYS_KEY = secrets.token_hex(24)
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    user: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    masks: list[str] = field(default_factory=list)
+    binds: list[tuple[str, str, bool]] = field(default_factory=list)  # source, target, writable
+    devices: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    service: list[tuple[str, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Process:
+    """The part of a launch that a running server cannot take on without a restart."""
+
+    argv: list[str]
+    ini: list[str]
+    sandbox: Sandbox
+    mlock: bool
+    credentials: dict[str, str]
+    secret_env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Serving:
+    """How the gateway treats it. A change restarts nothing."""
+
+    on_demand: bool = True
+    idle_stop: float | None = None
+    min_stay: float = 0
+    listed: bool = True
+    drop: list[str] = field(default_factory=list)
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each changes in a route
+    embeds: bool = False
+    has_adapters: bool = False
+    context_key: str = ""  # of the options that a saved context depends on; empty if it keeps none
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    source: str
+    # Its TOML and llamad.toml. While those files are bad, this is what gets translated for a new build.
+    texts: list[str]
+    stamps: dict[str, list[int]]  # of the binary, its libraries and the model's files
+    digest: str  # of the settings, so that an edit can be told from an upgrade
+    process: Process
+    endpoint: Endpoint
+    served_as: str
+    names: list[str]  # every name that it claims
+    drain_seconds: float
+    reads_ini: bool
+    needs_network: bool
+    shares_port: bool  # older builds bind with SO_REUSEPORT alone
+    mounts: list[str]
+    gpus: list[str]
+    placement: Placement | None = None
+    why_cpu: str | None = None  # on a machine that has a card
+    logs_prompts: bool = True
+    serving: Serving = field(default_factory=Serving)
+    origin: Wanted | None = None  # of an `hf` model
+    needs_download: bool = False  # it cannot start until that is here, and it has been compiled again
+    workers: list[str] = field(default_factory=list)
+    allow_from: list[str] = field(default_factory=list)  # of a worker; nobody else reaches it
+    remote: Remote | None = None  # nothing runs here
+
+    @property
+    def download(self) -> Wanted | None:
+        return self.origin if self.needs_download else None
+
+    @property
+    def env(self) -> dict[str, str]:
+        return self.process.sandbox.env | self.process.secret_env
+
+    @property
+    def api_key(self) -> str | None:
+        return self.process.credentials.get(API_KEYS, "").partition("\n")[0] or None
+
+    def with_keys(self, keys: list[str] | None) -> "Launch":
+        """Return an earlier launch with the keys that are valid now, so that going back to it revives none."""
+        if keys is None or not self.api_key:
+            return self
+        credentials = self.process.credentials | {API_KEYS: "".join(f"{key}\n" for key in keys or [_NOBODYS_KEY])}
+        if credentials == self.process.credentials:
+            return self
+        digest = hashlib.sha256(json.dumps([self.texts, credentials]).encode()).hexdigest()
+        return replace(self, digest=digest, process=replace(self.process, credentials=credentials))
+
+    def server(self, timeout: float = 2) -> Server:
+        return Server(self.endpoint, self.api_key, timeout)
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.endpoint, self.names)
+
+    @property
+    def version(self) -> str:
+        """Differs when trying it again could end differently."""
+        return hashlib.sha256(repr((self.digest, self.stamps)).encode()).hexdigest()
+
+    def calls_for_restart(self, running: "Launch") -> bool:
+        """An edit does. An upgrade of llamad or llama.cpp changes the process but not the settings, and waits."""
+        differs = (self.process, self.allow_from) != (running.process, running.allow_from)
+        return differs and self.digest != running.digest
+
+    def disturbs(self, running: "Launch") -> bool:
+        """Whether its unit text could harm the old process: limits apply at once, and the drain hook runs under it."""
+        new, old = self.process.sandbox, running.process.sandbox
+        return (
+            bool(self.remote)
+            or self.allow_from != running.allow_from
+            or (new.user, new.service) != (old.user, old.service)
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=vars)
+
+    @classmethod
+    def from_data(cls, data: Any) -> "Launch":
+        """Raises ValueError for anything but the parsed output of to_json."""
+        try:
+            process, sandbox = data["process"], data["process"]["sandbox"]
+            for rows in ("binds", "service"):
+                sandbox[rows] = [tuple(row) for row in sandbox[rows]]
+            data["process"] = Process(**process | {"sandbox": Sandbox(**sandbox)})
+            placement = data.get("placement") and Placement.from_data(data["placement"])
+            data["serving"] = Serving(**data.get("serving", {}))
+            if origin := data.get("origin"):
+                data["origin"] = Wanted(origin[0], origin[1], tuple(origin[2]))
+            return cls(**data | {"endpoint": Endpoint(*data["endpoint"]), "placement": placement})
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"not a launch: {error}") from error

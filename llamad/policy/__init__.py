@@ -1,0 +1,1 @@
+"""The daemon's decisions, as functions of values and the time. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""The kinds of server that a file can describe, one module each."""

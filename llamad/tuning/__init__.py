@@ -1,0 +1,1 @@
+"""The search of `llamad tune`. Nothing here does I/O."""
