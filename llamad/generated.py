@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from llamad import stored
 from llamad.control.text import ready_line
 from llamad.launch.launch import Launch
 from llamad.layout import Layout
@@ -42,7 +43,7 @@ class Rejection(NamedTuple):
 
 
 class Learned(NamedTuple):
-    """From the launches of one model with one set of files."""
+    """What the launches of one model with one set of files have shown about its memory."""
 
     files: str
     overheads: dict[str, int]  # by card: what it really took, less the estimate
@@ -60,12 +61,9 @@ class Store:
         return sorted(record.parent.name for record in self._layout.state.glob(f"*/{_RECORD}"))
 
     def load(self, name: str) -> Launch | None:
-        try:
-            launch = Launch.from_data(json.loads((self._layout.model_state(name) / _RECORD).read_bytes()))
-        except (OSError, ValueError):
-            return None
+        launch = stored.load(self._layout.model_state(name) / _RECORD, Launch)
         # `llamad check` can be given another folder than the daemon's.
-        return launch if Path(launch.source).parent == self._layout.config else None
+        return launch if launch and Path(launch.source).parent == self._layout.config else None
 
     def _secrets(self, launch: Launch) -> dict[Path, str]:
         process = launch.process
@@ -92,44 +90,34 @@ class Store:
         line = ready_line(launch.served_as, launch.endpoint.url)
         facts = {"endpoint": launch.endpoint, "drain_seconds": launch.drain_seconds, "line": line}
         public[layout.model_state(name) / "hooks.json"] = json.dumps(facts)
-        public[layout.model_state(name) / _PLACEMENT] = json.dumps(launch.placement, default=vars)
+        public[layout.model_state(name) / _PLACEMENT] = stored.encode(launch.placement)
         if launch.serving.context_key:
             layout.contexts(name).parent.mkdir(parents=True, exist_ok=True)
             layout.contexts(name).mkdir(mode=0o711, exist_ok=True)
             public[layout.contexts(name) / CONTEXTS_TAG] = "Signature: 8a477f597d28d172789f06886806bc55\n"
-        private = secrets | {layout.model_state(name) / _RECORD: launch.to_json()}
+        private = secrets | {layout.model_state(name) / _RECORD: stored.encode(launch)}
         write({path: (text, 0o644 if path in public else 0o600) for path, text in (public | private).items()})
         for path in set(layout.secret(name, "").glob("*")) - secrets.keys():
             path.unlink()
 
     def placement(self, name: str) -> Placement | None:
-        """That of the generated launch. Unlike the launch, which holds keys, any user may read it."""
-        try:
-            return Placement.from_data(json.loads((self._layout.model_state(name) / _PLACEMENT).read_bytes()))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            return None
+        """Return the placement of the generated launch. Any user may read it, unlike the launch, which holds keys."""
+        return stored.load(self._layout.model_state(name) / _PLACEMENT, Placement)
 
     def learned(self, name: str, files: str) -> Learned:
-        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-            found = Learned(*json.loads((self._layout.model_state(name) / _LEARNED).read_bytes()))
-            if found.files == files:
-                return found._replace(overheads={card: int(size) for card, size in found.overheads.items()})
-        return Learned(files, {})
+        found = stored.load(self._layout.model_state(name) / _LEARNED, Learned)
+        return found if found and found.files == files else Learned(files, {})
 
     def set_learned(self, name: str, learned: Learned) -> None:
-        write({self._layout.model_state(name) / _LEARNED: (json.dumps(learned), 0o644)})
+        write({self._layout.model_state(name) / _LEARNED: (stored.encode(learned), 0o644)})
 
     def rejection(self, name: str) -> Rejection | None:
-        try:
-            versions, cause = json.loads((self._layout.model_state(name) / _REJECTION).read_bytes())
-            return Rejection(list(versions), str(cause))
-        except (OSError, ValueError, TypeError):
-            return None
+        return stored.load(self._layout.model_state(name) / _REJECTION, Rejection)
 
     def set_rejection(self, name: str, rejection: Rejection | None) -> None:
         path = self._layout.model_state(name) / _REJECTION
         if rejection:
-            write({path: (json.dumps(rejection), 0o600)})
+            write({path: (stored.encode(rejection), 0o600)})
         else:
             path.unlink(missing_ok=True)
 

@@ -9,6 +9,7 @@ from llamad.compiler import listener
 from llamad.compiler.access import READ, SEARCH, Account, group_ids, other_writer
 from llamad.compiler.files import Files, mount_points
 from llamad.compiler.gpu import Gpus
+from llamad.compiler.options import settings_digest
 from llamad.compiler.probes import Inconclusive, Probes, Target
 from llamad.compiler.sandbox import Sandboxes
 from llamad.compiler.secrets import plain_env
@@ -97,8 +98,8 @@ class Compilation:
         for name in own.keys() - set(names):
             self.problems.append(own[name].problem(f"`{name}` does not apply to {what}", "remove it"))
 
-    def launch(self, digest: str, process: Process, endpoint: Endpoint) -> Launch:
-        """With what every kind has."""
+    def launch(self, process: Process, endpoint: Endpoint) -> Launch:
+        """Return a launch with the fields that every kind of server has."""
         config = self.config
         on_one_address = bool(endpoint.port) and endpoint.address not in ("127.0.0.1", "::1")
         return Launch(
@@ -106,7 +107,7 @@ class Compilation:
             source=str(config.source.path),
             texts=[config.source.text, config.defaults_text],
             stamps=self.files.stamps,
-            digest=digest,
+            digest=settings_digest(config, process.credentials),
             process=process,
             endpoint=endpoint,
             served_as=listener.served_as(config),

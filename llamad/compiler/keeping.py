@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from llamad.compiler.memory import digest
 from llamad.config.kinds import truth
 from llamad.config.model import ModelConfig
 from llamad.launch.launch import Serving
@@ -10,6 +9,7 @@ from llamad.launch.pinning import MASKS
 from llamad.llamacpp.build import Build
 from llamad.llamacpp.demand import Demand
 from llamad.problems import Problem
+from llamad.stored import digest
 
 # These leave the cache of a given prompt as it is, and so do the sampling options. Any other is taken to change it.
 _HARMLESS = frozenset(
@@ -55,4 +55,4 @@ def context_key(
     }
     variables = {name: value for name, value in env.items() if name not in (*MASKS, *build.variables)}
     of_unit = config.service["Environment"].value if "Environment" in config.service else []
-    return digest(sorted(telling.items()), sorted(variables.items()), config["binary"], of_unit)
+    return digest(telling, variables, config["binary"], of_unit)

@@ -1,23 +1,25 @@
 """What a model asks of the ledger: its options and its cards, and what its earlier launches taught."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from llamad.config.kinds import truth
 from llamad.generated import Learned
+from llamad.launch.pinning import MASKS
 from llamad.llamacpp.demand import MIB, Demand
 from llamad.llamacpp.devices import cache_in_fit_print
 from llamad.memory.cards import Offer
 from llamad.memory.placement import MAX_CONTEXT, MIN_CONTEXT, Need
+from llamad.stored import digest
 
 # What a backend's runtime takes on a card, until a launch has been measured. CUDA's grows with the card.
 _OVERHEADS = {"CUDA": 512 * MIB, "ROCm": 512 * MIB}
 _OTHER_OVERHEAD = 192 * MIB
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+def files_digest(stamps: Mapping[str, list[int]], env: Mapping[str, str], workers: list[str]) -> str:
+    """What a launch taught about memory holds for as long as this stays the same."""
+    return digest(stamps, [env.get(mask) for mask in MASKS], workers)
 
 
 def need_for(

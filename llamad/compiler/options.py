@@ -1,22 +1,24 @@
 """The user's options as a whole: what llamad adds to them, and what identifies them."""
 
-import hashlib
 import re
+from collections.abc import Mapping
 
-from llamad.compiler.secrets import Secrets
 from llamad.config.kinds import truth
 from llamad.config.model import ModelConfig
 from llamad.config.source import Entry
 from llamad.llamacpp import drift
-from llamad.llamacpp.arguments import ORDERED
 from llamad.llamacpp.build import Build
 from llamad.llamacpp.endpoint import Endpoint
 from llamad.llamacpp.gguf import Header
 from llamad.llamacpp.requested import RequestedOption, RequestedOptions
 from llamad.llamacpp.values import takes_path
 from llamad.problems import Problem
+from llamad.stored import digest
 
 _CHUNK_TOKENS = 2048
+_SETTINGS_OF_THE_PROCESS = (
+    "model", "hf", "binary", "port", "host", "gpu", "mlock", "user", "keep-context", "rpc", "role", "allow-from", "url"
+)  # fmt: skip
 
 
 def defaults(config: ModelConfig, requested: RequestedOptions, build: Build, header: Header | None) -> RequestedOptions:
@@ -57,15 +59,11 @@ def turn_on_draft(requested: RequestedOptions, build: Build, draft_type: str) ->
         requested["spec-type"] = requested.get("spec-type", draft).but([*types, draft_type])
 
 
-def digest(config: ModelConfig, requested: RequestedOptions, secrets: Secrets) -> str:
-    """Of what the user asks of the server, as written. No build or version of llamad changes it."""
-    settings = [config[name] for name in ("model", "hf", "binary", "port", "host", "gpu", "user")]
-    settings += [config["keep-context"]] * ("keep-context" in config.settings)
-    settings += [config[name] for name in ("rpc", "role", "allow-from", "url") if name in config.settings]
-    entries = [option.entry for option in requested.values()] + [*config.env.values(), *config.service.values()]
-    ordered = [option.entry.key for key, option in requested.items() if any(key in group for group in ORDERED)]
-    asked = sorted(repr((entry.key, entry.value)) for entry in entries)
-    return hashlib.sha256(repr((settings, asked, ordered, secrets)).encode()).hexdigest()
+def settings_digest(config: ModelConfig, credentials: Mapping[str, str]) -> str:
+    """Hash what the user asks of the server, as it is written. No build of llama.cpp changes the result."""
+    options = {entry.key: entry.value for entry in config.server}  # the model's own replace those of [defaults]
+    tables = [{name: entry.value for name, entry in table.items()} for table in (config.env, config.service)]
+    return digest([config[name] for name in _SETTINGS_OF_THE_PROCESS], list(options.items()), tables, credentials)
 
 
 def listening(endpoint: Endpoint) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Questions to a binary that load no model: its options, whether it takes some arguments, its devices."""
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -21,6 +20,7 @@ from llamad.llamacpp.devices import Device, parse_devices
 from llamad.llamacpp.failures import cause_in
 from llamad.llamacpp.help import parse_help
 from llamad.problems import Invalid, Problem, did_you_mean, shown
+from llamad.stored import digest
 
 TIME_LIMIT = 30
 _MAX_OUTPUT = 1 << 20
@@ -127,7 +127,7 @@ class Probes:
         return problems
 
     def _ask(self, target: Target, words: list[str], keep: Callable[[_Answer], bool] = bool) -> _Answer:
-        key = hashlib.sha256(repr((target, words)).encode(errors="replace")).hexdigest()
+        key = digest(target, words)
         if len(self._locks) > _MAX_REMEMBERED:
             self._locks, self._answers, self._builds = {}, {}, {}
         with self._locks.setdefault(key, threading.Lock()):  # many models share one binary

@@ -20,7 +20,7 @@ _COMMENT = re.compile(r"(?:^|\s)#")
 class Secrets:
     credentials: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
-    client_keys: list[str] | None = field(default=None, repr=False)  # None if it needs none, and empty if none is valid
+    client_keys: list[str] | None = None  # None if it needs none, and empty if none is valid
 
 
 def _is_secret(entry: Entry) -> bool:

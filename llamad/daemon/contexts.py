@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from llamad.compiler.memory import digest
 from llamad.control.types import RequestRecord
 from llamad.daemon.context_store import ContextStore, Saved
 from llamad.daemon.ledger import Ledger
@@ -21,6 +20,7 @@ from llamad.llamacpp.identity import identity_of
 from llamad.llamacpp.server import NoAnswer, Server, Slot
 from llamad.memory.placement import HOST
 from llamad.policy.keeping import Experience, reused
+from llamad.stored import digest
 from llamad.tasks import in_thread, spawn
 
 log = logging.getLogger(__name__)

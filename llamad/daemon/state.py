@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llamad import stored
 from llamad.compiler.serving import GatewaySettings
 from llamad.config.folder import HostConfig
 from llamad.config.model import ModelConfig
@@ -253,15 +253,11 @@ class State:
         model.tally.save(self._tally_file(model.name))
         try:
             if model.run:
-                write({self._run_file(model.name): (json.dumps(model.run, default=vars), 0o600)})
+                write({self._run_file(model.name): (stored.encode(model.run), 0o600)})
             else:
                 self._run_file(model.name).unlink(missing_ok=True)
         except OSError as error:
             log.warning("%s: cannot record its start: %s", model.name, error)
 
     def load_run(self, name: str) -> Run | None:
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            record = json.loads(self._run_file(name).read_text())
-            launches = {key: Launch.from_data(record[key]) for key in ("launch", "fallback") if record[key]}
-            return Run(**record | launches)
-        return None
+        return stored.load(self._run_file(name), Run)

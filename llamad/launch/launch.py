@@ -1,11 +1,11 @@
 """A launch: everything that is needed to start one model, whoever starts it."""
 
-import hashlib
-import json
+import functools
 import secrets
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from llamad import stored
 from llamad.control.leases import Remote
 from llamad.launch.claims import Claim
 from llamad.launch.wanted import Wanted
@@ -44,7 +44,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Serving:
-    """How the gateway treats it. A change restarts nothing."""
+    """How the gateway treats a model. A change to these restarts nothing."""
 
     on_demand: bool = True
     idle_stop: float | None = None
@@ -104,7 +104,7 @@ class Launch:
         credentials = self.process.credentials | {API_KEYS: "".join(f"{key}\n" for key in keys or [_NOBODYS_KEY])}
         if credentials == self.process.credentials:
             return self
-        digest = hashlib.sha256(json.dumps([self.texts, credentials]).encode()).hexdigest()
+        digest = stored.digest(self.texts, credentials)
         return replace(self, digest=digest, process=replace(self.process, credentials=credentials))
 
     def server(self, timeout: float = 2) -> Server:
@@ -114,13 +114,13 @@ class Launch:
     def claim(self) -> Claim:
         return Claim(self.endpoint, self.names)
 
-    @property
+    @functools.cached_property
     def version(self) -> str:
-        """Differs when trying it again could end differently."""
-        return hashlib.sha256(repr((self.digest, self.stamps)).encode()).hexdigest()
+        """Two launches have different versions if one could work where the other has failed."""
+        return stored.digest(self.digest, self.stamps)
 
     def calls_for_restart(self, running: "Launch") -> bool:
-        """An edit does. An upgrade of llamad or llama.cpp changes the process but not the settings, and waits."""
+        """An edit calls for one. An upgrade of llamad or llama.cpp leaves the settings alone, and can wait."""
         differs = (self.process, self.allow_from) != (running.process, running.allow_from)
         return differs and self.digest != running.digest
 
@@ -132,22 +132,3 @@ class Launch:
             or self.allow_from != running.allow_from
             or (new.user, new.service) != (old.user, old.service)
         )
-
-    def to_json(self) -> str:
-        return json.dumps(self, default=vars)
-
-    @classmethod
-    def from_data(cls, data: Any) -> "Launch":
-        """Raises ValueError for anything but the parsed output of to_json."""
-        try:
-            process, sandbox = data["process"], data["process"]["sandbox"]
-            for rows in ("binds", "service"):
-                sandbox[rows] = [tuple(row) for row in sandbox[rows]]
-            data["process"] = Process(**process | {"sandbox": Sandbox(**sandbox)})
-            placement = data.get("placement") and Placement.from_data(data["placement"])
-            data["serving"] = Serving(**data.get("serving", {}))
-            if origin := data.get("origin"):
-                data["origin"] = Wanted(origin[0], origin[1], tuple(origin[2]))
-            return cls(**data | {"endpoint": Endpoint(*data["endpoint"]), "placement": placement})
-        except (LookupError, TypeError, AttributeError) as error:
-            raise ValueError(f"not a launch: {error}") from error

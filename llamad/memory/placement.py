@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llamad.llamacpp.demand import ALL_LAYERS, MIB, Demand
 from llamad.llamacpp.estimate import cells_per_stream, estimate, layers_on_gpu
@@ -90,10 +90,6 @@ class Placement:
     def outline(self) -> object:
         """What a user would notice."""
         return self.cards, self.context, self.spill, self.fits
-
-    @classmethod
-    def from_data(cls, data: Any) -> "Placement":
-        return cls(**data | {"uses": {pool: Use(*use) for pool, use in data["uses"].items()}})
 
 
 class Candidate(NamedTuple):

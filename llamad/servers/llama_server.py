@@ -68,7 +68,6 @@ class ServerCompilation(Compilation):
         if not build:
             self._model()
             return None
-        digest = options.digest(config, requested, secrets)
         asked = {key: option.entry for key, option in requested.items()}
         if config["rpc"] and "rpc" in build:
             requested["rpc"] = RequestedOption(",".join(config["rpc"]), config.entry("rpc"))
@@ -114,7 +113,7 @@ class ServerCompilation(Compilation):
         process = Process([*self.command, *words], ini, sandbox, mlock, secrets.credentials, secrets.env)
         written = {key: entry.key for key, entry in asked.items() if entry.source is config.source}
         self.facts = Facts(build, self.program_under(pinning.NONE), given | own, written)
-        launch = self.launch(digest, process, endpoint)
+        launch = self.launch(process, endpoint)
         return replace(
             launch,
             reads_ini=build.reads_ini,
@@ -195,8 +194,7 @@ class ServerCompilation(Compilation):
     ) -> tuple[pinning.Pin, Placement, dict[str, str]]:
         """Also the options that llamad adds for it."""
         gpus, name = self.gpus, self.config.name
-        masks = [self.env.get(mask) for mask in pinning.MASKS]
-        learned = Store(self.layout).learned(name, memory.digest(self.files.stamps, masks + self.config["rpc"]))
+        learned = Store(self.layout).learned(name, memory.files_digest(self.files.stamps, self.env, self.config["rpc"]))
         gpus.add_remote(rpc.offers(self.config["rpc"], self.layout))
         gpus.narrow(given, learned.ran_on)
         demand = read_demand(given, self.headers, build)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from llamad.compiler import memory
 from llamad.compiler.compilation import Compilation
 from llamad.compiler.secrets import keys_in_file, take_secrets
 from llamad.compiler.serving import serving
@@ -29,4 +28,4 @@ class RemoteCompilation(Compilation):
             return None
         remote = Remote(url=config["url"], name=config["model"] or config.name, key=next(iter(keys), None))
         process = Process([], [], Sandbox(), False, secrets.credentials, {})
-        return replace(self.launch(memory.digest(remote), process, Endpoint("", None)), serving=served, remote=remote)
+        return replace(self.launch(process, Endpoint("", None)), serving=served, remote=remote)

@@ -6,10 +6,9 @@ import os
 import shutil
 from dataclasses import replace
 
-from llamad.compiler import memory, options
+from llamad.compiler import memory
 from llamad.compiler.compilation import Compilation
 from llamad.compiler.probes import Target
-from llamad.compiler.secrets import Secrets
 from llamad.control.address import NEVER_ALLOWED
 from llamad.generated import Learned
 from llamad.launch import pinning
@@ -96,7 +95,7 @@ class WorkerCompilation(Compilation):
         argv = [*self.command, "--host", endpoint.host, "--port", str(endpoint.port), *words]
         process = Process(argv, [], self.sandboxes.server(self.files.routes, pin), False, {}, {})
         return replace(
-            self.launch(options.digest(config, requested, Secrets()), process, endpoint),
+            self.launch(process, endpoint),
             gpus=cards,
             placement=Placement(self.need.basis, cards),
             serving=Serving(on_demand=False, listed=False),

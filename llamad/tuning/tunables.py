@@ -35,11 +35,8 @@ def tunables(model: TunedModel, changes: Mapping[str, str], depth: int, *, cache
     if cache_types:
         types = [kind for kind in ("f16", "q8_0", "q4_0") if kind != now.get("cache-type-k", "f16")]
         found.append(Tunable("cache type", (DECODE,), [{"cache-type-k": kind, "cache-type-v": kind} for kind in types]))
-    found = (
-        [tunable._replace(judged_by=(PREFILL,)) for tunable in found if tunable.title != "threads"]
-        if model["embeds"]
-        else found
-    )
+    if model["embeds"]:
+        found = [tunable._replace(judged_by=(PREFILL,)) for tunable in found if tunable.title != "threads"]
     return [tunable for tunable in found if tunable.choices and set(tunable.choices[0]) <= set(model["available"])]
 
 

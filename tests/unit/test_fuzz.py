@@ -25,7 +25,7 @@ from llamad.llamacpp.build import Build
 from llamad.llamacpp.demand import read_demand
 from llamad.llamacpp.help import parse_help
 from llamad.llamacpp.requested import read_requested
-from llamad.memory.placement import HOST, Request, place
+from llamad.memory.placement import HOST, Need, place
 from llamad.problems import Invalid
 from tests.support import shapes
 from tests.support.fixtures import config_of
@@ -72,7 +72,7 @@ def test_a_gguf_header(tmp_path):
             with contextlib.suppress(Invalid):
                 header = gguf.read_header(str(path))
                 demand = read_demand({}, {"model": [(header,)]}, None)
-                assert place(Request("m", demand), {HOST: 1 << 34}).cards == []
+                assert place(Need("m", demand), {HOST: 1 << 34}).cards == []
 
 
 def test_a_help_text():
