@@ -55,7 +55,13 @@ class Store:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         # On disk, so that a daemon killed before its daemon-reload still owes it.
-        self.reload_due = layout.runtime / "reload-due"
+        self._reload_due = layout.runtime / "reload-due"
+
+    def is_reload_due(self) -> bool:
+        return self._reload_due.exists()
+
+    def note_reload(self) -> None:
+        self._reload_due.unlink(missing_ok=True)
 
     def names(self) -> list[str]:
         return sorted(record.parent.name for record in self._layout.state.glob(f"*/{_RECORD}"))
@@ -84,7 +90,7 @@ class Store:
                 f"{layout.drop_in(name)} was not written by llamad", "rename it to override.conf, or delete it"
             )
         if existing != public.get(layout.drop_in(name)):
-            self.reload_due.touch()
+            self._reload_due.touch()
         for path in {layout.drop_in(name), layout.ini(name)} - public.keys():
             path.unlink(missing_ok=True)
         line = ready_line(launch.served_as, launch.endpoint.url)
@@ -121,28 +127,30 @@ class Store:
         else:
             path.unlink(missing_ok=True)
 
-    def set_refusal(self, name: str, refused: bool) -> bool:
-        """Make a model's starts fail, or stop doing so, and say whether that is a change.
+    def is_refused(self, name: str) -> bool:
+        return self._layout.refusal(name).exists()
+
+    def set_refusal(self, name: str, refused: bool) -> None:
+        """Make a model's starts fail, or stop doing so.
 
         A hook that asked at every start would cost a second sandbox each time, which takes longer than the rest.
         """
         path = self._layout.refusal(name)
         if path.exists() == refused:
-            return False
-        self.reload_due.touch()
+            return
+        self._reload_due.touch()
         if refused:
             write({path: (f"{HEADER}. The next start that can work removes it.\n{REFUSAL}", 0o644)})
         else:
             path.unlink()
             with contextlib.suppress(OSError):
                 path.parent.rmdir()
-        return True
 
     def remove(self, name: str) -> None:
         self.set_refusal(name, False)
         path = self._layout.drop_in(name)
         if (text_if_any(path) or "").startswith(HEADER):
-            self.reload_due.touch()
+            self._reload_due.touch()
             path.unlink()
             with contextlib.suppress(OSError):  # it may hold the administrator's own overrides
                 path.parent.rmdir()

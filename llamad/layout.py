@@ -49,6 +49,27 @@ class Layout:
     def socket(self) -> Path:
         return self.runtime / address.SOCKET
 
+    # What the next daemon of this boot takes over.
+    @property
+    def records(self) -> Path:
+        return self.runtime / "runs"
+
+    @property
+    def pauses(self) -> Path:
+        return self.runtime / "paused.json"
+
+    @property
+    def counters(self) -> Path:
+        return self.runtime / "counters"
+
+    @property
+    def conversation_index(self) -> Path:
+        return self.runtime / "contexts.json"
+
+    @property
+    def trial_mark(self) -> Path:
+        return self.runtime / "trials.json"
+
     @property
     def search_path(self) -> str:
         """Where a binary with no folder is looked for."""
@@ -63,6 +84,10 @@ class Layout:
     @property
     def probe_cache(self) -> Path:
         return self.state / ".probes"
+
+    @property
+    def disk_writes(self) -> Path:
+        return self.state / ".written.json"
 
     def worker_record(self, worker: str) -> Path:
         return self.state / ".workers" / f"{worker}.json"

@@ -4,7 +4,6 @@ import importlib
 import os
 import sys
 
-from llamad.cli.lean import import_without
 from llamad.cli.parser import build_parser
 from llamad.control.client import CallError, Unreachable
 from llamad.control.text import printable
@@ -12,7 +11,6 @@ from llamad.control.text import printable
 
 def main() -> int:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    import_without({"bz2", "lzma", "compression.zstd"}, "shutil")  # argparse needs it, and nobody needs its archives
     parser = build_parser()
     arguments, unknown = parser.parse_known_args()
     if unknown:

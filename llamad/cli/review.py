@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TextIO
 
 from llamad.cli.setup import model_files, probes_for
+from llamad.compiler.compiled import Compiled
 from llamad.compiler.folder import clash_problems
 from llamad.compiler.serving import gateway_settings
 from llamad.config.folder import HOST_FILE, HostConfig, name_problem
@@ -19,7 +20,7 @@ from llamad.launch.launch import Launch
 from llamad.layout import Layout
 from llamad.memory.placement import Need
 from llamad.problems import Problem
-from llamad.servers.kinds import Compiled, compile_model
+from llamad.servers.kinds import compile_model
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from llamad.compiler.access import Account
 from llamad.compiler.files import Files
@@ -13,8 +13,8 @@ from llamad.config.kinds import truth
 from llamad.config.model import ModelConfig, parse_setting, plain_name
 from llamad.config.settings import MODEL
 from llamad.config.source import Entry
-from llamad.control.leases import key_digest
-from llamad.launch.launch import Serving
+from llamad.control.leases import Route, key_digest
+from llamad.launch.launch import API_KEYS, Launch, Serving
 from llamad.llamacpp.endpoint import Endpoint
 from llamad.llamacpp.program import Stamp
 from llamad.problems import Problem
@@ -33,6 +33,23 @@ def serving(config: ModelConfig, options: Mapping[str, str], problems: list[Prob
         has_adapters="lora" in options or "lora-scaled" in options,
         embeds=any(truth(options.get(key)) for key in ("embeddings", "reranking")),
     )
+
+
+def routes_of(launch: Launch) -> list[Route]:
+    """Return a route for the model's name, and one for each alias and variant."""
+    keys = launch.process.credentials.get(API_KEYS, "").splitlines()
+    base = Route(
+        name=launch.name,
+        model=launch.name,
+        listed=launch.serving.listed,
+        defaults={},
+        drop=launch.serving.drop,
+        keys=[key_digest(key.encode()) for key in keys],
+        context=launch.placement.context if launch.placement else None,
+        remote=launch.remote,
+    )
+    names = dict.fromkeys([launch.name, *launch.names])
+    return [cast(Route, {**base, "name": name, **launch.serving.variants.get(name, {})}) for name in names]
 
 
 def _variant(table: Entry, config: ModelConfig, problems: list[Problem]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What the daemon and a gateway tell each other, as io.llamad.leases.varlink describes it."""
 
 import hashlib
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from llamad.control.types import RequestRecord
 
@@ -60,6 +60,7 @@ class Orders(TypedDict):
     leases: dict[str, Lease]
     refusals: dict[str, Denial]
     states: dict[str, str]
+    reasons: NotRequired[dict[str, str]]
 
 
 class Usage(TypedDict):
@@ -69,6 +70,9 @@ class Usage(TypedDict):
     ticket: int
     last_used: float
     returned: int
+    busy_since: NotRequired[float | None]
+    wanted_since: NotRequired[float | None]
+    left_at: NotRequired[float | None]
 
 
 class UsageReport(TypedDict):

@@ -37,6 +37,10 @@ def count(value: int | None) -> str:
     return UNKNOWN if value is None else str(value)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def gpu_index(gpu: GpuStatus) -> str:
     if gpu["vendor"] == "rpc":
         return "rpc"
@@ -103,10 +107,13 @@ def notes(status: Status) -> list[str]:
     found = ["paused: no model runs, and requests get 503, until `llamad resume`"] * status["paused"]
     found += map(progress, status["downloads"])
     for model in status["models"]:
-        if model["restart_pending"]:
+        if model.get("waits_for"):  # `llamad-top --host` can show an older daemon
+            found.append(f"{model['name']}: {model['waits_for']}")
+        elif model["restart_pending"]:
             found.append(f"{model['name']}: restart pending; its new settings apply once its requests have finished")
         elif model["outdated"]:
-            found.append(f"{model['name']}: outdated; {model['outdated']}, which applies at its next start")
+            name = model["name"]
+            found.append(f"{name}: {model['outdated']} since it started; `llamad restart {name}` applies that")
     return [printable(note) for note in found]
 
 

@@ -47,6 +47,7 @@ class ModelStatus(TypedDict):
     slots: list[SlotStatus]
     queued: int | None
     waiting: int
+    waits_for: str | None
     kept_contexts: int
     kept_bytes: int
     counters: Counters

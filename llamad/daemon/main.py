@@ -1,12 +1,12 @@
 """Puts the daemon together and runs it until it is told to stop."""
 
 import asyncio
-import ctypes
+import contextlib
 import fcntl
 import logging
 import os
 import signal
-import time
+from pathlib import Path
 
 import sdnotify
 
@@ -14,43 +14,52 @@ from llamad.compiler import direct
 from llamad.compiler.probes import Probes
 from llamad.control import address
 from llamad.control.client import INTERFACE
-from llamad.control.text import printable
+from llamad.control.text import counted, printable
 from llamad.daemon import migrations
-from llamad.daemon.access import Access
-from llamad.daemon.admission import Admission
-from llamad.daemon.api import ControlApi
-from llamad.daemon.context_store import ContextStore
-from llamad.daemon.contexts import Contexts
-from llamad.daemon.doors import Doors, OwnSockets, SocketUnit, keep_listening
-from llamad.daemon.download_api import DownloadApi
-from llamad.daemon.downloads import Downloads
-from llamad.daemon.events import Events
-from llamad.daemon.foreground_runner import ForegroundRunner, Steps
-from llamad.daemon.generator import Generator
-from llamad.daemon.hangs import watch_for_hangs
-from llamad.daemon.hook_api import HookApi
-from llamad.daemon.inputs import Inputs
-from llamad.daemon.ledger import Ledger
-from llamad.daemon.lifecycle import Lifecycle
-from llamad.daemon.on_demand import OnDemand
-from llamad.daemon.pause import Pause
-from llamad.daemon.report import Report
-from llamad.daemon.runner import Phase
-from llamad.daemon.samplers import Samplers
-from llamad.daemon.scheduler import Scheduler
-from llamad.daemon.sessions import Sessions
-from llamad.daemon.state import State
-from llamad.daemon.sync import Sync
-from llamad.daemon.systemd_runner import SystemdRunner
-from llamad.daemon.trials import Trials
-from llamad.daemon.tuning_api import TuningApi
-from llamad.daemon.varlink import Service
-from llamad.daemon.watch import Watcher
-from llamad.daemon.workers import Workers
+from llamad.daemon.api.access import Access
+from llamad.daemon.api.control import ControlApi
+from llamad.daemon.api.downloads import DownloadApi
+from llamad.daemon.api.hooks import HookApi, Hooks
+from llamad.daemon.api.leases import LeaseApi
+from llamad.daemon.api.tuning import TuningApi
+from llamad.daemon.api.varlink import Service
+from llamad.daemon.capacity.direct_use import DirectUse
+from llamad.daemon.capacity.leases import LeaseTable
+from llamad.daemon.capacity.ledger import Ledger
+from llamad.daemon.capacity.read_ahead import ReadAhead
+from llamad.daemon.capacity.routes import Routes
+from llamad.daemon.capacity.scheduler import Scheduler
+from llamad.daemon.conversations.keeper import Keeper
+from llamad.daemon.conversations.store import ConversationStore
+from llamad.daemon.gateway_socket import GatewaySocket
+from llamad.daemon.jobs.downloads import Downloads
+from llamad.daemon.jobs.trials import Trials
+from llamad.daemon.models import commands
+from llamad.daemon.models.admission import Admission
+from llamad.daemon.models.holds import EXIT, Holds
+from llamad.daemon.models.installer import Installer
+from llamad.daemon.models.processes import Processes
+from llamad.daemon.models.registry import Models
+from llamad.daemon.models.supervisor import Services, Supervisor
+from llamad.daemon.models.workers import Workers
+from llamad.daemon.observe.journal import Journal
+from llamad.daemon.observe.sampler import Samplers
+from llamad.daemon.observe.status import StatusReporter
+from llamad.daemon.observe.tally import Tallies
+from llamad.daemon.sources.host import HostSettings
+from llamad.daemon.sources.sources import Sources
+from llamad.daemon.sources.watch import Watcher
+from llamad.generated import Store
 from llamad.layout import Layout
+from llamad.policy import events
+from llamad.policy.states import Running, Starter
+from llamad.policy.wording import problem
 from llamad.problems import Invalid
+from llamad.runners.foreground import ForegroundRunner
+from llamad.runners.listeners import OwnSockets, SocketUnits
+from llamad.runners.systemd import SystemdRunner
 from llamad.systemd import transient
-from llamad.tasks import spawn
+from llamad.tasks import first_of, keep_running, spawn
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +84,6 @@ def run(layout: Layout, start: list[str]) -> None:
         layout.state.mkdir(parents=True, exist_ok=True)
         with open(layout.runtime / "lock", "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not layout.systemd:
-                migrations.split_user_state()
             asyncio.run(_serve(layout, start))
     except BlockingIOError:
         raise Invalid(f"another llamad is running on {layout.socket}", "stop that one first") from None
@@ -85,107 +92,114 @@ def run(layout: Layout, start: list[str]) -> None:
 
 
 async def _serve(layout: Layout, start: list[str]) -> None:
-    state, events = State(layout), Events()
-    logging.getLogger("llamad").addHandler(events)
-    runner = SystemdRunner() if layout.systemd else ForegroundRunner(layout)
-    generator = Generator(state, runner)
-    store = ContextStore(state)
-    ledger = Ledger(state, start, store)
-    contexts = Contexts(state, ledger, store)
-    lifecycle = Lifecycle(state, runner, generator, ledger, contexts)
     probes = Probes(transient.enter if layout.systemd else direct.enter, layout.probe_cache)
-    sync = Sync(state, generator, lifecycle, probes)
-    sessions, samplers, pause = Sessions(state, contexts), Samplers(state), Pause(state, runner)
-    downloads, workers = Downloads(state, sync), Workers(state, sync, probes)
-    demand = OnDemand(state, runner, sync, contexts, downloads, workers)
-    scheduler = Scheduler(state, ledger, sessions, samplers, demand)
-    admission = Admission(state, runner, generator, sync, lifecycle, ledger, scheduler, downloads, workers)
-    stopping = asyncio.Event()
-    loop = asyncio.get_running_loop()
+    await migrations.migrate(layout, probes)
+
+    runner = SystemdRunner() if layout.systemd else ForegroundRunner(layout)
+    listeners = SocketUnits(layout, runner.bus) if isinstance(runner, SystemdRunner) else OwnSockets(layout)
+    models, host = Models(), HostSettings(layout)
+    sources, holds = Sources(layout, models, host, probes, runner), Holds(layout, models)
+    installer, gateway = Installer(layout, runner, Store(layout)), GatewaySocket(host, listeners)
+    journal, tallies = Journal(gateway.url_of), Tallies(layout.counters, models)
+    models.observers.append(journal.observe)
+    logging.getLogger("llamad").addHandler(journal)
+
+    saved, samplers = ConversationStore(layout, host), Samplers(models, tallies)
+    ledger = Ledger(layout, models, host, saved, start)
+    leases = LeaseTable(models, Routes(models, host, systemd=layout.systemd))
+    leases.request_observers.append(tallies.count_request)
+    keeper, direct_use = (
+        Keeper(models, host, ledger, leases, tallies, saved),
+        DirectUse(models, leases, samplers, tallies),
+    )
+    downloads, workers = Downloads(models, sources), Workers(models, sources, probes)
+    admission = Admission(models, sources, ledger, downloads, workers, _first_start(layout.runtime))
+    scheduler = Scheduler(models, host, ledger, leases, admission, direct_use, ReadAhead(models).begin)
+    processes = Processes(runner, ledger, tallies, direct_use, systemd=layout.systemd)
+    services = Services(models, runner, installer, admission, processes, leases, keeper, holds)
+    models.make_supervisor = lambda name: Supervisor(name, services)
+    trials, hooks = Trials(models, sources, ledger, holds), Hooks(models, leases, tallies, journal)
+
+    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
-    loop.add_signal_handler(signal.SIGHUP, lambda: spawn(sync.rescan(afresh=True)))
+    loop.add_signal_handler(signal.SIGHUP, lambda: spawn(sources.rescan(afresh=True)))
+    watcher = Watcher(layout.config, lambda paths: spawn(sources.rescan(paths)))
 
-    watcher = Watcher(layout.config, lambda paths: spawn(sync.rescan(paths)), stopping)
-
-    state.first_started()
-    generator.adopt()
-    await runner.open(lifecycle.unit_changed, [name for name, model in state.models.items() if model.run])
-    for model in state.models.values():  # the last daemon may have been restarting it, or serving it
-        model.own_start, model.last_used = model.on_demand and model.unit.queued, time.monotonic()
+    adopted = [models.add(name).model for name in installer.names()]
+    unsettled = [model.name for model in adopted if not model.is_at_rest]
+    await runner.open(lambda name, unit: models.post(name, events.UnitChanged(unit)), unsettled)
     servers = []
-    doors: Doors
     if isinstance(runner, SystemdRunner):
-        hooks = HookApi(admission, lifecycle, runner, scheduler).service()
-        servers.append(await hooks.listen(layout.runtime / address.HOOK_SOCKET, 0o666))
-        doors = SocketUnit(layout, runner.bus)
+        servers.append(await HookApi(hooks, runner).service.listen(layout.runtime / address.HOOK_SOCKET, 0o666))
     else:
-        runner.steps = Steps(admission.admit, lifecycle.loaded, scheduler.wait_until_released, lifecycle.ended)
-        doors = OwnSockets(layout)
-    spawn(scheduler.run())
-    spawn(contexts.keep_fresh())
-    spawn(watcher.run())
-    await asyncio.wait([spawn(sync.rescan())], timeout=_FIRST_SCAN_SECONDS)
-    report = Report(state, ledger, events, samplers, sessions, store)
-    access, trials = Access(state, sync), Trials(state, runner, sync, generator, ledger, pause)
+        runner.hooks = hooks
+    for job in (scheduler.run_once, keeper.keep_fresh, direct_use.follow, watcher.watch, sources.follow_inputs):
+        keep_running(job)
+    await asyncio.wait([spawn(sources.rescan())], timeout=_FIRST_SCAN_SECONDS)
     spawn(trials.recover())
-    methods = ControlApi(state, access, sync, generator, pause, runner, report).methods
-    methods += DownloadApi(state, access, sync, downloads).methods + TuningApi(state, access, trials, workers).methods
-    control = Service(INTERFACE, methods)
+
     (layout.runtime / address.LEASE_SOCKET).parent.mkdir(mode=0o700, exist_ok=True)
-    servers.append(await sessions.service().listen(layout.runtime / address.LEASE_SOCKET, 0o666))
-    scheduler.expect_gateways()
-    spawn(keep_listening(state, doors))
-    await asyncio.sleep(0)  # under `llamad run`, the gateway then listens by the time that the control socket does
-    servers.append(await control.listen(layout.socket, 0o666 if layout.systemd else 0o600))
-    spawn(_tell_systemd(state))
-    spawn(Inputs(state, sync, generator, downloads).follow())
-    spawn(watch_for_hangs(state))
-    if layout.systemd:  # the package runs on glibc, which keeps what the first scan has freed
-        ctypes.CDLL(None).malloc_trim(0)
-    log.info("watching %s; %s", layout.config, _summary(state))
+    servers.append(await LeaseApi(leases).service.listen(layout.runtime / address.LEASE_SOCKET, 0o666))
+    leases.expect_gateways()
+    if not layout.systemd:  # so that the gateway listens by the time that the control socket does
+        await gateway.apply()
+    keep_running(gateway.follow)
+    access = Access(models, sources)
+    status = StatusReporter(
+        models, host, holds, ledger, leases, scheduler, saved, downloads, workers, gateway, samplers, tallies, journal
+    )
+    methods = ControlApi(access, models, sources, holds, runner, status).methods
+    methods += DownloadApi(access, sources, downloads).methods + TuningApi(layout, access, trials, workers).methods
+    servers.append(await Service(INTERFACE, methods).listen(layout.socket, 0o666 if layout.systemd else 0o600))
+
+    notifier = sdnotify.SystemdNotifier()
+    os.environ.pop("NOTIFY_SOCKET", None)  # it is not for the programs that we run
+    keep_running(lambda: _tell_systemd(notifier, models, host))
+    log.info("watching %s; %s", layout.config, _summary(models, host))
     if not layout.systemd and not start:
         log.info("in another terminal: `llamad start NAME` starts a model, and `llamad-top` shows it")
     for name in start:
-        spawn(runner.command("start", name))
+        models.post(name, events.StartWanted(Starter.ADMINISTRATOR))
 
     await stopping.wait()
     if not layout.systemd:
         log.info("stopping once the models are idle; press Ctrl-C again to stop at once")
         loop.add_signal_handler(signal.SIGINT, os._exit, 130)
-    state.is_exiting = not layout.systemd
+        await commands.pause(models, holds, EXIT)
+        for conversation in list(saved.saved):  # nothing would be left to delete them in time
+            saved.drop(conversation)
     await runner.close()
-    await doors.close()
-    for saved in [] if layout.systemd else list(store.saved):  # nothing would be left to delete them in time
-        store.drop(saved)
-    loop.remove_signal_handler(signal.SIGIO)
-    signal.signal(signal.SIGIO, signal.SIG_IGN)  # a save during the exit is no reason to die of it
+    await listeners.close()
     for server in servers:
         server.close()
     layout.socket.unlink(missing_ok=True)
-    # Without waiting for the rest: a thread may be stuck on a mount, and a task can miss its cancellation.
+    # The rest is not waited for: a thread may be stuck on a mount, and a task can miss its cancellation.
     for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
         task.cancel()
     await asyncio.wait(others, timeout=0.05)
     os._exit(0)
 
 
-def _summary(state: State) -> str:
-    models = state.listed()
-    running = sum(model.unit.phase is Phase.RUNNING for model in models)
-    problems = len(state.problems) + sum(model.problem() is not None for model in models)
-    line = f"{len(models)} model{'s' * (len(models) != 1)}, {running} running"
-    return line + (f", {problems} problem{'s' * (problems != 1)} (see `llamad status`)" if problems else "")
+def _first_start(runtime: Path) -> float:
+    """Return when the first daemon of this boot started."""
+    mark = runtime / "first-start"
+    with contextlib.suppress(OSError):
+        mark.touch(exist_ok=False)
+    return mark.stat().st_mtime if mark.exists() else 0
 
 
-async def _tell_systemd(state: State) -> None:
-    """Readiness, the status line and the watchdog. From the event loop, so that a stuck loop is noticed."""
-    notifier = sdnotify.SystemdNotifier()
-    interval = int(os.environ.get("WATCHDOG_USEC", 60_000_000)) / 3e6
-    os.environ.pop("NOTIFY_SOCKET", None)  # not for the programs that we run
-    while True:
-        changed = asyncio.ensure_future(state.next_change().wait())
-        notifier.notify(f"READY=1\nWATCHDOG=1\nSTATUS={_summary(state)}")
-        while not (await asyncio.wait([changed], timeout=interval))[0]:
-            notifier.notify("WATCHDOG=1")
-        await asyncio.sleep(0.05)
+def _summary(models: Models, host: HostSettings) -> str:
+    listed = models.listed()
+    line = f"{counted(len(listed), 'model')}, {sum(isinstance(model.state, Running) for model in listed)} running"
+    problems = len(host.problems) + sum(problem(model) is not None for model in listed)
+    return f"{line}, {counted(problems, 'problem')} (see `llamad status`)" if problems else line
+
+
+async def _tell_systemd(notifier: sdnotify.SystemdNotifier, models: Models, host: HostSettings) -> None:
+    """Send readiness, the status line and the watchdog. This runs on the event loop, so a stuck loop is noticed."""
+    changes = (models.changed.next(), host.changed.next())
+    notifier.notify(f"READY=1\nWATCHDOG=1\nSTATUS={_summary(models, host)}")
+    while not await first_of(*changes, timeout=int(os.environ.get("WATCHDOG_USEC", 60_000_000)) / 3e6):
+        notifier.notify("WATCHDOG=1")
+    await asyncio.sleep(0.05)

@@ -4,10 +4,10 @@ import re
 import time
 from functools import partial
 
-from llamad.control.leases import MOVED, Route
+from llamad.control.leases import MOVED, Lease, Route
 from llamad.control.types import RequestRecord
 from llamad.gateway import relay, remote, routing
-from llamad.gateway.leases import HeldLeases
+from llamad.gateway.leases import HeldLeases, Turn
 from llamad.gateway.refusal import Refusal
 from llamad.gateway.relay import NotThere, Reply
 from llamad.gateway.wire import Request
@@ -71,11 +71,9 @@ class Exchange:
         body = self._request.body = routing.rewritten(self._request, self._route)  # so that only one copy waits
         model, failing_for, sends = self._route["model"], 0.0, 0
         while True:
+            turn = self._leases.ask(model)
             try:
-                lease = self._leases.acquire(model, self._while_waiting)
-            finally:
-                self._sent_at = time.monotonic()
-            try:
+                lease = self._wait_for(turn)
                 endpoint = Endpoint(*lease["endpoint"])
                 head = relay.request_head(self._request, endpoint.prefix.encode() + target, len(body), key)
                 return relay.forward(partial(connect, endpoint), head, body, self._reply)
@@ -84,10 +82,16 @@ class Exchange:
                 if failing_for > _RETRY_SECONDS or sends >= _MAX_SENDS:
                     raise Refusal(502, f"{model} does not answer ({reason}); see `llamad status`") from None
             finally:
-                self._leases.release(model)
+                self._leases.finish(turn)
             time.sleep(0.05)
             failing_for += 0.05
             self._while_waiting()
+
+    def _wait_for(self, turn: Turn) -> Lease:
+        try:
+            return self._leases.wait(turn, self._while_waiting)
+        finally:
+            self._sent_at = time.monotonic()
 
     def _while_waiting(self) -> None:
         self._reply.wire.check_client()
@@ -95,7 +99,7 @@ class Exchange:
             self._spoke_at, model = time.monotonic(), self._route["model"]
             self._streams = routing.wants_stream(self._request) if self._streams is None else self._streams
             if self._streams:
-                self._reply.keep_alive(f"{model} is {self._leases.state(model) or 'waiting for room'}")
+                self._reply.keep_alive(f"{model} is {self._leases.why_waiting(model)}")
 
     def _record(self, status: int) -> RequestRecord:
         reply = self._reply

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
 from llamad.control.leases import DRAIN, OPEN, Denial, Lease, Orders, Route, Table, Usage, UsageReport
@@ -15,10 +15,17 @@ MAX_WAITING = 256
 _CHECK_SECONDS = 0.25
 _NO_DAEMON_SECONDS = 30
 _MAX_RECORDS = 1000
+_RECORDS_PER_REPORT = 100
+# A request that comes this soon after a client gave up is taken for its retry, and goes on with its wait.
+_RETRY_SECONDS = 60
 
 
-@dataclass
-class _Waiter:
+@dataclass(eq=False)
+class Turn:
+    """One request's claim on a model, from its wait to its end."""
+
+    model: str
+    ticket: int
     since: float
     woken: threading.Event = field(default_factory=threading.Event)
     lease: Lease | None = None
@@ -29,71 +36,84 @@ class _Waiter:
 class _Account:
     lease: Lease | None = None
     returned: int = 0  # the id of the last lease that was given back
-    active: int = 0
-    waiters: dict[int, _Waiter] = field(default_factory=dict)  # by ticket, the oldest first
+    active: dict[int, float] = field(default_factory=dict)  # when each began, by ticket
+    waiters: dict[int, Turn] = field(default_factory=dict)  # by ticket, the oldest first
     last_used: float = 0
+    wanted_since: float | None = None
+    left_at: float | None = None
 
 
 class HeldLeases:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._lock = clock, threading.Lock()
         self._accounts: dict[str, _Account] = defaultdict(_Account)
         self._tickets = itertools.count(1)
         self._records: list[RequestRecord] = []
-        self._lost_at: float | None = time.monotonic()
+        self._lost_at: float | None = clock()
         self._table: tuple[Table, dict[str, Route], list[str]] | None = None
         self._has_table = threading.Event()
         self._states: dict[str, str] = {}
-        # There is something to report; and the daemon should hear of it at once.
-        self.changed, self.urgent = threading.Event(), threading.Event()
+        self._reasons: dict[str, str] = {}
+        self.changed = threading.Event()  # there is something to report
+        self.urgent = threading.Event()  # and the daemon should hear of it at once
 
     def table(self) -> tuple[Table, dict[str, Route], list[str]]:
-        """With its routes by name, and the keys of all models."""
+        """Return the table, its routes by name, and the keys of all models."""
         if not (self._table or self._has_table.wait(_NO_DAEMON_SECONDS / 3)):
             raise Refusal(503, "llamad is not running; see `systemctl status llamad`")
         assert self._table
         return self._table
 
     def state(self, model: str) -> str | None:
-        """None while it is stopped."""
+        """Return the model's state, or None while it is stopped."""
         word, account = self._states.get(model), self._accounts.get(model)
         return "busy" if word == "idle" and account and account.active else word
 
-    def acquire(self, model: str, while_waiting: Callable[[], None]) -> Lease:
+    def why_waiting(self, model: str) -> str:
+        if model in self._reasons:
+            return self._reasons[model]
+        return {"idle": "about to make room", None: "waiting for room"}.get(word := self._states.get(model), str(word))
+
+    def ask(self, model: str) -> Turn:
+        """Let a request in if there is a lease for it, and queue it otherwise. Every turn must be finished."""
         with self._lock:
-            account = self._accounts[model]
+            account, turn = self._accounts[model], Turn(model, next(self._tickets), self._clock())
             if account.lease and account.lease["mode"] != DRAIN:
-                account.active += 1  # the daemon hears of it once it wants the lease back
-                return account.lease
+                self._let_in(account, turn)
+                self._note()
+                return turn
             if sum(len(other.waiters) for other in self._accounts.values()) >= MAX_WAITING:
                 raise Refusal(429, f"{MAX_WAITING} requests are waiting for models already")
-            ticket = next(self._tickets)
-            waiter = account.waiters[ticket] = _Waiter(time.monotonic())
+            is_retry = account.waiters or (account.left_at and turn.since < account.left_at + _RETRY_SECONDS)
+            account.wanted_since = account.wanted_since if is_retry else turn.since
+            account.waiters[turn.ticket] = turn
             self._note(urgent=True)
-        try:
-            while not waiter.woken.wait(_CHECK_SECONDS):
-                while_waiting()
-                if self._lost_at and time.monotonic() - max(self._lost_at, waiter.since) > _NO_DAEMON_SECONDS:
-                    raise Refusal(503, f"llamad is not running, so {model} cannot start; see `systemctl status llamad`")
-        except BaseException:
-            with self._lock:
-                if not account.waiters.pop(ticket, None) and waiter.lease:
-                    account.active -= 1  # it was let in at that very moment
-                self._settle(account)
-                self._note(urgent=True)
-            raise
-        if denial := waiter.denial:
-            raise Refusal(denial["status"], denial["message"], denial["code"])
-        assert waiter.lease
-        return waiter.lease
+            return turn
 
-    def release(self, model: str) -> None:
+    def wait(self, turn: Turn, while_waiting: Callable[[], None]) -> Lease:
+        """Return the lease once the request is let in. Raises Refusal."""
+        while not turn.woken.wait(_CHECK_SECONDS):
+            while_waiting()
+            if self._lost_at and self._clock() - max(self._lost_at, turn.since) > _NO_DAEMON_SECONDS:
+                raise Refusal(
+                    503, f"llamad is not running, so {turn.model} cannot start; see `systemctl status llamad`"
+                )
+        if denial := turn.denial:
+            raise Refusal(denial["status"], denial["message"], denial["code"])
+        assert turn.lease
+        return turn.lease
+
+    def finish(self, turn: Turn) -> None:
+        """End a turn, whether its request was served or refused or its client has left."""
         with self._lock:
-            account = self._accounts[model]
-            account.active -= 1
-            account.last_used = time.monotonic()
-            self._settle(account)
-            self._note()
+            account = self._accounts[turn.model]
+            if account.waiters.pop(turn.ticket, None):
+                account.left_at = self._clock()
+                self._note(urgent=True)
+            elif account.active.pop(turn.ticket, None) is not None:
+                account.last_used = self._clock()
+                self._give_back_if_due(account)
+                self._note()
 
     def record(self, record: RequestRecord) -> None:
         with self._lock:
@@ -104,10 +124,14 @@ class HeldLeases:
     def _note(self, *, urgent: bool = False) -> None:
         if urgent:
             self.urgent.set()
-        if not self.changed.is_set():
-            self.changed.set()
+        self.changed.set()
 
-    def _settle(self, account: _Account) -> None:
+    def _let_in(self, account: _Account, turn: Turn) -> None:
+        account.active[turn.ticket], turn.lease = self._clock(), account.lease
+        account.wanted_since = account.left_at = None
+        turn.woken.set()
+
+    def _give_back_if_due(self, account: _Account) -> None:
         if account.lease and account.lease["mode"] != OPEN and not account.active:
             account.returned, account.lease = account.lease["id"], None
             self._note(urgent=True)
@@ -117,57 +141,69 @@ class HeldLeases:
             routes = {route["name"]: route for route in table["routes"]}
             self._table = (table, routes, sorted({key for route in table["routes"] for key in route["keys"]}))
             self._has_table.set()
-        self._states = orders["states"]
+        self._states, self._reasons = orders["states"], orders.get("reasons", {})
         with self._lock:
             self._lost_at = None
             for model in self._accounts.keys() | orders["leases"].keys():
-                account, lease = self._accounts[model], orders["leases"].get(model)
-                lease = lease if lease and lease["id"] > account.returned else None
-                is_new = lease and not (account.lease and account.lease["id"] == lease["id"])
-                if lease and lease["mode"] != OPEN and lease != account.lease:
-                    self._note(urgent=True)  # it may have been taken for idle
-                account.lease = lease
-                # A model that was loaded for some requests serves those, even if it must make way at once.
-                if lease and (lease["mode"] != DRAIN or (is_new and lease["admits"])):
-                    account.active += len(account.waiters)
-                    self._wake(account, list(account.waiters), lease=lease)
-                self._settle(account)
+                self._take_lease(self._accounts[model], orders["leases"].get(model))
             for model, denial in orders["refusals"].items():
-                account = self._accounts[model]
-                self._wake(account, [ticket for ticket in account.waiters if ticket <= denial["ticket"]], denial=denial)
+                self._refuse(self._accounts[model], denial)
+            if table:
+                self._forget_all_but({route["model"] for route in table["routes"]} | orders["leases"].keys())
 
-    def _wake(
-        self, account: _Account, tickets: list[int], *, lease: Lease | None = None, denial: Denial | None = None
-    ) -> None:
-        for ticket in tickets:
-            waiter = account.waiters.pop(ticket)
-            waiter.lease, waiter.denial = lease, denial
-            waiter.woken.set()
+    def _take_lease(self, account: _Account, lease: Lease | None) -> None:
+        lease = lease if lease and lease["id"] > account.returned else None
+        is_new = lease and not (account.lease and account.lease["id"] == lease["id"])
+        if lease and lease["mode"] != OPEN and lease != account.lease:
+            self._note(urgent=True)  # it may have been taken for idle
+        account.lease = lease
+        # A model that was loaded for some requests serves those, even if it must make way at once.
+        if lease and account.waiters and (lease["mode"] != DRAIN or (is_new and lease["admits"])):
+            for turn in account.waiters.values():
+                self._let_in(account, turn)
+            account.waiters.clear()
+            self._note(urgent=True)
+        self._give_back_if_due(account)
+
+    def _refuse(self, account: _Account, denial: Denial) -> None:
+        for turn in [turn for turn in account.waiters.values() if turn.ticket <= denial["ticket"]]:
+            del account.waiters[turn.ticket]
+            account.wanted_since = next((later.since for later in account.waiters.values()), None)
+            account.left_at, turn.denial = None, denial
+            turn.woken.set()
             self._note(urgent=True)
 
+    def _forget_all_but(self, models: Set[str]) -> None:
+        for model in self._accounts.keys() - models:
+            if not (self._accounts[model].active or self._accounts[model].waiters):
+                del self._accounts[model]
+
     def lose_daemon(self) -> list[str]:
-        """Running models go on being served. Returns them, for the next daemon, whose ids start afresh."""
+        """Note that the daemon has gone. Returns the models that are still served, for the next one to adopt."""
         with self._lock:
-            self._lost_at = self._lost_at or time.monotonic()
+            self._lost_at = self._lost_at or self._clock()
             for account in self._accounts.values():
-                account.returned = 0
+                account.returned = 0  # the next daemon's ids start afresh
             return [model for model, account in self._accounts.items() if account.lease or account.active]
 
     def report(self) -> UsageReport:
         with self._lock:
             self.changed.clear()
             self.urgent.clear()
-            records, self._records = self._records[:100], self._records[100:]
+            records, self._records = self._records[:_RECORDS_PER_REPORT], self._records[_RECORDS_PER_REPORT:]
             if self._records:
                 self._note(urgent=True)
             usage = {
                 model: Usage(
-                    active=account.active,
+                    active=len(account.active),
                     waiting=len(account.waiters),
-                    waiting_since=next((waiter.since for waiter in account.waiters.values()), None),
+                    waiting_since=next((turn.since for turn in account.waiters.values()), None),
                     ticket=max(account.waiters, default=0),
                     last_used=account.last_used,
                     returned=account.returned,
+                    busy_since=min(account.active.values(), default=None),
+                    wanted_since=account.wanted_since,
+                    left_at=account.left_at,
                 )
                 for model, account in self._accounts.items()
             }

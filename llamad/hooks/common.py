@@ -14,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+FAILED = "Failed: "  # how a unit's status line begins when it gives the cause of a failure
 _HOOK_SOCKET = f"{address.SYSTEM_RUNTIME}/hooks/hooks.sock"  # as the sandbox sees it
 
 

@@ -8,12 +8,12 @@ import socket
 import sys
 
 from llamad.control.address import NEVER_ALLOWED
-from llamad.hooks.common import announce, ask, stop_mark
+from llamad.hooks.common import FAILED, announce, ask, stop_mark
 
 
 def refuse(name: str) -> int:
-    alone = "Failed: llamad is not running, and left no settings that can start; see `systemctl status llamad`"
-    announce(ask("Ended", 1, name=name, on_purpose=False, counters={}).get("line") or alone, bad=True)
+    alone = "llamad is not running, and left no settings that can start; see `systemctl status llamad`"
+    announce(FAILED + (ask("Ended", 1, name=name, counters={}).get("cause") or alone), bad=True)
     return 1
 
 
@@ -25,7 +25,7 @@ def fence(name: str) -> int:
         except PermissionError:
             return 0
     fix = "it needs cgroup v2 and BPF, which a container may lack, and no IPAddressAllow under [service]"
-    announce(f"Failed: systemd does not enforce `allow-from` here, and anyone could use this worker; {fix}", bad=True)
+    announce(f"{FAILED}systemd does not enforce `allow-from` here, and anyone could use this worker; {fix}", bad=True)
     return 1
 
 
@@ -37,8 +37,13 @@ def ended(name: str) -> int:
     counters = {}
     with contextlib.suppress(OSError, ValueError), open(stop_mark()) as mark:
         counters = json.load(mark)
-    line = ask("Ended", 0 if on_purpose else 1, name=name, on_purpose=on_purpose, counters=counters).get("line")
-    announce("Stopped" if on_purpose else line or alone, bad=not on_purpose)
+    reply = ask("Ended", 0 if on_purpose else 1, name=name, counters=counters)
+    if reply.get("cause"):
+        announce(FAILED + reply["cause"], bad=True)
+    elif on_purpose or reply:  # the daemon also knows of a stop that came too early for the drain hook
+        announce("Stopped")
+    else:
+        announce(alone, bad=True)
     return 0
 
 

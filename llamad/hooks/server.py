@@ -55,7 +55,12 @@ def drain(name: str) -> int:
         facts["drain_seconds"] = _facts(name)["drain_seconds"]
     waiting = f"STATUS=Waiting for requests to finish\nEXTEND_TIMEOUT_USEC={_STALL_USEC}"
     server, deadline = _server(facts), time.monotonic() + facts["drain_seconds"]
-    while time.monotonic() < deadline and ask("Release", 0, timeout=2, name=name).get("held"):
+    while time.monotonic() < deadline:
+        reply = ask("Release", 0, timeout=2, name=name)
+        if reply.get("seconds_left") is not None:  # the daemon has done a part of the waiting already
+            deadline = min(deadline, time.monotonic() + reply["seconds_left"])
+        if not reply.get("held"):
+            break
         notify(waiting)
     process.drain_and_end(server, int(os.environ["MAINPID"]), deadline - time.monotonic(), lambda: notify(waiting))
     with open(stop_mark(), "w") as mark:  # for the next hook, which speaks to the daemon anyway

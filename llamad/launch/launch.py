@@ -10,7 +10,6 @@ from llamad.control.leases import Remote
 from llamad.launch.claims import Claim
 from llamad.launch.wanted import Wanted
 from llamad.llamacpp.endpoint import Endpoint
-from llamad.llamacpp.server import Server
 from llamad.memory.placement import Placement
 
 API_KEYS = "api-keys"
@@ -106,9 +105,6 @@ class Launch:
             return self
         digest = stored.digest(self.texts, credentials)
         return replace(self, digest=digest, process=replace(self.process, credentials=credentials))
-
-    def server(self, timeout: float = 2) -> Server:
-        return Server(self.endpoint, self.api_key, timeout)
 
     @property
     def claim(self) -> Claim:

@@ -18,6 +18,10 @@ class Endpoint(NamedTuple):
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
 
     @property
+    def is_loopback(self) -> bool:
+        return self.host.startswith("127.") or self.host == "::1"
+
+    @property
     def url(self) -> str:
         """The base URL for OpenAI clients."""
         if self.port is None:

@@ -4,7 +4,7 @@ import re
 import signal
 from typing import NamedTuple
 
-OUT_OF_MEMORY = "it ran out of memory while loading; lower ctx-size or n-gpu-layers, or stop another model"
+_OUT_OF_MEMORY = "it ran out of memory while loading; lower ctx-size or n-gpu-layers, or stop another model"
 HOW_TO_GET_RPC = "build llama.cpp with -DGGML_RPC=ON, or on Debian testing install libggml0-backend-rpc"
 _LOST_WORKER = "it lost a worker"
 # The first that matches wins, so causes stand above their consequences.
@@ -21,7 +21,7 @@ _CAUSES = [
     (r'error while handling argument "(.+?)": (.*)', "{0} was refused ({1}); run `llamad check`"),
     (
         r"out of memory|failed to allocate|unable to allocate|bad_alloc|ErrorOutOfDeviceMemory|insufficient memory",
-        OUT_OF_MEMORY,
+        _OUT_OF_MEMORY,
     ),
     (r"unknown model architecture: '(.*?)'", "this build does not know the architecture {0}; use a newer llama.cpp"),
     (r"(?i)V cache.*requires flash", 'a quantized V cache needs flash attention; set flash-attn = "on"'),
@@ -50,22 +50,29 @@ LOCK_FAILED = "failed to mlock"
 class Failure(NamedTuple):
     cause: str
     is_permanent: bool = True  # another load would only end so again
+    is_out_of_memory: bool = False
 
 
-def cause_in(output: list[str]) -> str | None:
+def _first_match(output: list[str]) -> tuple[str, str] | None:
+    """Return the entry of the table, and its sentence filled in."""
     for pattern, sentence in _CAUSES:
         for line in output:
             if match := re.search(pattern, line):
-                return sentence.format(*(group[:200] for group in match.groups()))
+                return sentence, sentence.format(*(group[:200] for group in match.groups()))
     return None
+
+
+def cause_in(output: list[str]) -> str | None:
+    return found[1] if (found := _first_match(output)) else None
 
 
 def explain(name: str, status: int, output: list[str], *, oom_killed: bool = False) -> Failure:
     """status is an exit code, or minus a signal. Pass no output once it has served: that may hold prompts."""
     if oom_killed:
         return Failure("the kernel's OOM killer ended it; lower ctx-size or cache-ram, or stop another model")
-    if cause := cause_in(output):
-        return Failure(cause, cause != _LOST_WORKER)
+    if found := _first_match(output):
+        entry, cause = found
+        return Failure(cause, is_permanent=entry is not _LOST_WORKER, is_out_of_memory=entry is _OUT_OF_MEMORY)
     see = f"see `llamad logs {name}`"
     if status < 0:
         known = next((item for item in signal.Signals if item == -status), None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Self
 
 from llamad.memory import ledger
 from llamad.memory.ledger import Pools
@@ -9,7 +10,7 @@ from llamad.memory.placement import HOST, Need, Placement
 
 
 def within_limit(pools: Pools, pinned: Collection[str], limit: int | None) -> Pools:
-    """As an on-demand model sees them: RAM past [limits] counts as taken."""
+    """Return the pools as an on-demand model sees them: RAM past [limits] counts as taken."""
     if limit is None:
         return pools
     host = pools[HOST]
@@ -24,13 +25,18 @@ class Room:
         planned: Sequence[Need],
         pools: Mapping[str, Pools],
         movable: Collection[str],
+        coming: Collection[str] = (),
     ) -> None:
-        """`pools` are as each model that wants to start sees them. `movable` are the on-demand and stopping ones."""
+        """`pools` are as each model that wants to start sees them. `movable` are the on-demand and leaving models.
+
+        `planned` and `coming` are as for `ledger.decide`.
+        """
+        self._coming = coming
         self._needs, self._planned, self._pools, self._movable = needs, planned, pools, frozenset(movable)
 
     def _decide(self, need: Need, gone: Collection[str]) -> tuple[Placement, Pools]:
         pools = ledger.without(self._pools[need.name], gone)
-        return ledger.decide(need, self._planned, pools), pools
+        return ledger.decide(need, self._planned, pools, self._coming), pools
 
     def _grade(self, need: Need, gone: Collection[str]) -> tuple[int, ...]:
         placement, pools = self._decide(need, gone)
@@ -43,15 +49,31 @@ class Room:
         need = self._needs.get(name)
         return ledger.refusal(need, *self._decide(need, self._movable)) if need else None
 
+    def placement(self, name: str) -> Placement | None:
+        """Return where it would go as things stand."""
+        return self._decide(need, [])[0] if (need := self._needs.get(name)) else None
+
+    def with_started(self, name: str) -> Self:
+        placement = self.placement(name)
+        taken = ledger.holdings(placement, {}) if placement else {}
+        pools = {
+            viewer: {
+                key: replace(pool, held=pool.held | {name: taken[key]}) if key in taken else pool
+                for key, pool in seen.items()
+            }
+            for viewer, seen in self._pools.items()
+        }
+        return type(self)(self._needs, self._planned, pools, self._movable | {name}, self._coming)
+
     def alone(self, name: str) -> Placement | None:
-        """Where it would go with every on-demand model gone."""
+        """Return where it would go with every on-demand model gone."""
         return self._decide(need, self._movable)[0] if (need := self._needs.get(name)) else None
 
     def is_hopeless(self, name: str) -> bool:
         return self._refusal(name) is not None
 
     def obstacle(self, name: str) -> str | None:
-        """A pinned model is one also where it would only push this one to the CPU."""
+        """A pinned model is an obstacle even where it would only push this one to the CPU."""
         if not ((need := self._needs.get(name)) and need.demand):
             return None
         pinned = sorted({holder for pool in self._pools[name].values() for holder in pool.held} - self._movable)

@@ -1,54 +1,64 @@
-"""One file's settings in; its launch, or every problem with it, out."""
+"""The protocol that each kind of server follows, and the choice among the kinds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import Protocol
 
-from llamad.compiler.compilation import Compilation, Facts
+from llamad.compiler.compilation import Compilation
+from llamad.compiler.compiled import Compiled
 from llamad.compiler.probes import Probes
 from llamad.config.model import ModelConfig
+from llamad.control.leases import Route
 from llamad.launch.launch import Launch
 from llamad.layout import Layout
-from llamad.llamacpp.program import Stamp
-from llamad.memory.placement import Need, Placement
-from llamad.problems import Problem
-from llamad.servers.llama_server import ServerCompilation
-from llamad.servers.remote import RemoteCompilation
-from llamad.servers.rpc_worker import WorkerCompilation
+from llamad.llamacpp.server import Server
+from llamad.memory.placement import Placement
+from llamad.servers import llama_server, remote, rpc_worker
 
 
-@dataclass(frozen=True)
-class Compiled:
-    launch: Launch | None
-    problems: list[Problem]
-    missing: list[str] = field(default_factory=list)  # paths that a mount might bring
-    inputs: dict[str, Stamp | None] = field(default_factory=dict)  # every path that was looked at
-    inconclusive: bool = False
-    needs: dict[str, Need] = field(default_factory=dict)  # by their basis
-    card_fault: str | None = None
-    card_late: bool = False
-    why_cpu: str | None = None
-    facts: Facts | None = None
-    # These are read even where the file has an error, because a key must be revocable at any time.
-    client_keys: list[str] | None = None
-    secret_paths: list[str] = field(default_factory=list)
+class Kind(Protocol):
+    """A module that knows one kind of server."""
 
-    def need(self, launch: Launch | None) -> Need | None:
-        return self.needs.get(launch.placement.basis) if launch and launch.placement else None
+    def compilation(
+        self, config: ModelConfig, layout: Layout, probes: Probes, placements: Sequence[Placement]
+    ) -> Compilation:
+        """Return the work of turning a file into a launch and a need for memory."""
+
+    def routes(self, launch: Launch) -> list[Route]:
+        """Return the names under which the gateway serves it."""
+
+
+class LocalKind(Kind, Protocol):
+    """A kind that has a process on this machine."""
+
+    def client(self, launch: Launch, pid: int, timeout: float) -> Server:
+        """Return what tells whether the running process is ready, and whether it is busy."""
+
+
+def local_kind_of(launch: Launch) -> LocalKind:
+    return rpc_worker if launch.endpoint.is_worker else llama_server
+
+
+def kind_of(launch: Launch) -> Kind:
+    return remote if launch.remote else local_kind_of(launch)
+
+
+def client_of(launch: Launch, pid: int, timeout: float = 2) -> Server:
+    return local_kind_of(launch).client(launch, pid, timeout)
 
 
 def compile_model(
     config: ModelConfig, layout: Layout, probes: Probes, placements: Sequence[Placement] = ()
 ) -> Compiled:
-    """Blocks on the disk and on the binary. It goes on past a problem wherever there is more to find.
+    """Compile one file. This blocks on the disk and on the binary, and finds as many problems as it can.
 
     It keeps the first of the placements that still holds, and otherwise places the model on an empty machine.
     """
-    kind: type[Compilation] = ServerCompilation
+    kind: Kind = llama_server
     if config["role"] == "rpc-worker":
-        kind = WorkerCompilation
+        kind = rpc_worker
     elif config["url"] or "url" in config.refused:
-        kind = RemoteCompilation
-    work = kind(config, layout, probes, placements)
+        kind = remote
+    work = kind.compilation(config, layout, probes, placements)
     launch = None
     with work.blaming(config.entry("model")):
         launch = work.run()

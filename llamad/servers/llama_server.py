@@ -1,23 +1,27 @@
-"""The launch of a llama-server."""
+"""llama.cpp's llama-server, the usual kind of server."""
 
 import functools
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from llamad.compiler import hub, keeping, listener, memory, options, rpc
 from llamad.compiler.access import READ, WRITE, Missing, trace
 from llamad.compiler.compilation import Compilation, Facts
+from llamad.compiler.probes import Probes
 from llamad.compiler.secrets import take_secrets
-from llamad.compiler.serving import serving
-from llamad.config.model import stray_problem
+from llamad.compiler.serving import routes_of, serving
+from llamad.config.model import ModelConfig, stray_problem
 from llamad.config.source import Entry
+from llamad.control.leases import Route
 from llamad.generated import Store
 from llamad.hardware import host
 from llamad.launch import pinning
 from llamad.launch.launch import API_KEYS, TLS_KEY, Launch, Process
 from llamad.launch.mounts import FilePath
 from llamad.launch.wanted import Wanted
+from llamad.layout import Layout
 from llamad.llamacpp import drift
 from llamad.llamacpp.arguments import Argument, carry, combination_problems, in_order, spell_all
 from llamad.llamacpp.build import Build
@@ -27,6 +31,7 @@ from llamad.llamacpp.gguf import Header
 from llamad.llamacpp.log import logs_prompts
 from llamad.llamacpp.program import find_libraries
 from llamad.llamacpp.requested import RequestedOption, RequestedOptions, read_requested
+from llamad.llamacpp.server import Server
 from llamad.memory.ledger import decide, empty_pools
 from llamad.memory.placement import Placement
 from llamad.problems import Invalid, errors
@@ -37,6 +42,18 @@ _GGUF_OPTIONS = {"mmproj": "a projector", "model-draft": "a model", "lora": "an 
 _WRITTEN_OPTIONS = ("log-file", "slot-save-path", "log-prompts-dir", "lookup-cache-dynamic")
 _LIKE_A_REPOSITORY = re.compile(r"[\w-]+/[\w.-]+(:\w+)?(?<!\.gguf)")
 _CREDENTIAL_OPTIONS = {API_KEYS: "api-key-file", TLS_KEY: "ssl-key-file"}
+
+
+def compilation(config: ModelConfig, layout: Layout, probes: Probes, placements: Sequence[Placement]) -> Compilation:
+    return ServerCompilation(config, layout, probes, placements)
+
+
+def routes(launch: Launch) -> list[Route]:
+    return routes_of(launch)
+
+
+def client(launch: Launch, pid: int, timeout: float) -> Server:
+    return Server(launch.endpoint, launch.api_key, timeout)
 
 
 class ServerCompilation(Compilation):

@@ -1,18 +1,31 @@
 """A model that another machine serves. Its launch starts nothing, and only tells the gateway where to go."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from llamad.compiler.compilation import Compilation
+from llamad.compiler.probes import Probes
 from llamad.compiler.secrets import keys_in_file, take_secrets
-from llamad.compiler.serving import serving
-from llamad.control.leases import Remote
+from llamad.compiler.serving import routes_of, serving
+from llamad.config.model import ModelConfig
+from llamad.control.leases import Remote, Route
 from llamad.launch.launch import Launch, Process, Sandbox
+from llamad.layout import Layout
 from llamad.llamacpp.build import Build
 from llamad.llamacpp.endpoint import Endpoint
 from llamad.llamacpp.requested import read_requested
+from llamad.memory.placement import Placement
 from llamad.problems import errors
 
 _SETTINGS = ("url", "model", "aliases", "listed", "drop-params", "variants")
+
+
+def compilation(config: ModelConfig, layout: Layout, probes: Probes, placements: Sequence[Placement]) -> Compilation:
+    return RemoteCompilation(config, layout, probes, placements)
+
+
+def routes(launch: Launch) -> list[Route]:
+    return routes_of(launch)
 
 
 class RemoteCompilation(Compilation):

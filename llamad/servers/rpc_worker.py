@@ -1,22 +1,28 @@
-"""The launch of an RPC worker, which lends this machine's cards to a model on another."""
+"""An RPC worker, which lends this machine's cards to a model on another."""
 
 import glob
 import ipaddress
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 
 from llamad.compiler import memory
 from llamad.compiler.compilation import Compilation
-from llamad.compiler.probes import Target
+from llamad.compiler.probes import Probes, Target
+from llamad.config.model import ModelConfig
 from llamad.control.address import NEVER_ALLOWED
+from llamad.control.leases import Route
 from llamad.generated import Learned
 from llamad.launch import pinning
 from llamad.launch.launch import Launch, Process, Serving
+from llamad.layout import Layout
 from llamad.llamacpp.arguments import spell_all
 from llamad.llamacpp.build import Build
 from llamad.llamacpp.endpoint import Endpoint
 from llamad.llamacpp.requested import read_requested
+from llamad.llamacpp.server import Server
+from llamad.llamacpp.worker import Worker
 from llamad.memory.placement import Placement
 from llamad.problems import Invalid, errors
 from llamad.systemd.directives import directive_problems
@@ -24,6 +30,18 @@ from llamad.systemd.directives import directive_problems
 _SETTINGS = ("role", "host", "port", "allow-from", "binary", "gpu", "user", "drain-timeout", "server", "env", "service")
 _PROGRAMS = ("ggml-rpc-server", "rpc-server")
 _DEBIAN_FOLDERS = "/usr/libexec/*/llama/bin"
+
+
+def compilation(config: ModelConfig, layout: Layout, probes: Probes, placements: Sequence[Placement]) -> Compilation:
+    return WorkerCompilation(config, layout, probes, placements)
+
+
+def routes(launch: Launch) -> list[Route]:
+    return []  # it does not speak HTTP
+
+
+def client(launch: Launch, pid: int, timeout: float) -> Server:
+    return Worker(launch.endpoint, pid)
 
 
 class WorkerCompilation(Compilation):

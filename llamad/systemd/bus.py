@@ -10,6 +10,8 @@ from typing import Any
 from jeepney import DBusAddress, HeaderFields, MatchRule, MessageType, message_bus, new_method_call
 from jeepney.io.asyncio import open_dbus_connection
 
+from llamad.tasks import spawn
+
 log = logging.getLogger(__name__)
 
 NAME = "org.freedesktop.systemd1"
@@ -17,6 +19,9 @@ ROOT = "/org/freedesktop/systemd1"
 _PROPERTIES = "org.freedesktop.DBus.Properties"
 _CONNECT_SECONDS = 5
 _REPLY_SECONDS = 60
+# The system bus allows one connection 128 unanswered calls and 512 match rules.
+_MAX_OPEN_CALLS = 64
+_MAX_FOLLOWED_UNITS = 400
 
 
 def unit_path(unit: str) -> str:
@@ -39,6 +44,8 @@ class Bus:
         self._on_job_end = on_job_end
         self._connection: Any = None
         self._up = asyncio.Event()
+        self._open_calls = asyncio.Semaphore(_MAX_OPEN_CALLS)
+        self._rules: set[str | None] = set()  # the paths of the units that are followed; None stands for all
         # Replies by serial number, and the ends of jobs by their path.
         self._waiting: dict[int | str, list[asyncio.Future[Any]]] = {}
         self._job_calls: dict[int, asyncio.Future[Any]] = {}
@@ -63,6 +70,7 @@ class Bus:
 
     def _drop(self) -> None:
         self._up.clear()
+        self._rules = set()
         if self._connection:
             self._connection.writer.close()
         waiting, self._waiting, self._job_calls = self._waiting, {}, {}
@@ -70,19 +78,29 @@ class Bus:
             future.set_exception(BusError("the connection to systemd was lost"))
 
     async def _subscribe(self) -> None:
-        await self._match("JobRemoved")
+        await self._send(message_bus.AddMatch(MatchRule(type="signal", sender=NAME, member="JobRemoved")))
         await self.call("Subscribe")
         await self._on_connect()
 
-    async def _match(self, member: str, path: str | None = None) -> None:
-        await self._send(message_bus.AddMatch(MatchRule(type="signal", sender=NAME, member=member, path=path)))
-
     async def follow(self, path: str) -> None:
         """Hear of one unit's changes. Those of all units would take longer to parse than a start should wait."""
-        try:
-            await self._match("PropertiesChanged", path)
-        except BusError:  # the bus allows only so many rules
-            await self._match("PropertiesChanged")
+        rule = path if len(self._rules) < _MAX_FOLLOWED_UNITS else None
+        if self._rules.isdisjoint([path, None]):
+            self._rules.add(rule)
+            try:
+                await self._send(message_bus.AddMatch(_changes_of(rule)))
+            except BusError:
+                self._rules.discard(rule)
+                raise
+
+    def unfollow(self, path: str) -> None:
+        if path in self._rules:
+            self._rules.discard(path)
+            spawn(self._remove_rule(path))
+
+    async def _remove_rule(self, path: str) -> None:
+        with contextlib.suppress(BusError):  # a connection that is lost takes its rules with it
+            await self._send(message_bus.RemoveMatch(_changes_of(path)))
 
     async def _receive(self) -> None:
         while True:
@@ -110,12 +128,12 @@ class Bus:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 await self._up.wait()
-            serial = next(self._connection.outgoing_serial)
-            reply = asyncio.get_running_loop().create_future()
-            self._waiting[serial] = [reply]
-            if job:
-                self._job_calls[serial] = job
-            async with asyncio.timeout(_REPLY_SECONDS):
+            async with asyncio.timeout(_REPLY_SECONDS), self._open_calls:
+                serial = next(self._connection.outgoing_serial)
+                reply = asyncio.get_running_loop().create_future()
+                self._waiting[serial] = [reply]
+                if job:
+                    self._job_calls[serial] = job
                 await self._connection.send(message, serial=serial)
                 answer = await reply
         except OSError as error:
@@ -127,21 +145,24 @@ class Bus:
     async def call(self, method: str, signature: str | None = None, *arguments: Any) -> Any:
         return await self._send(_manager_call(method, signature, arguments))
 
-    async def job(self, method: str, unit: str, mode: str) -> str:
-        """Queue a job and wait for its result, which is "done" when it worked."""
+    async def queue_job(self, method: str, unit: str, mode: str) -> asyncio.Future[str]:
+        """Return once systemd has the job. The future gets its result, which is "done" when it worked."""
         ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         await self._send(_manager_call(method, "ss", (unit, mode)), ended)
-        return await ended
+        return ended
+
+    async def job(self, method: str, unit: str, mode: str) -> str:
+        return await (await self.queue_job(method, unit, mode))
 
     async def properties(self, path: str, interface: str, names: tuple[str, ...]) -> dict[str, Any]:
-        """One by one: GetAll on a service returns hundreds, and parsing them is slower."""
+        """Read them one by one: GetAll on a service returns hundreds, and parsing them is slower."""
         address = DBusAddress(path, NAME, _PROPERTIES)
         calls = (self._send(new_method_call(address, "Get", "ss", (f"{NAME}.{interface}", name))) for name in names)
         return {name: body[0][1] for name, body in zip(names, await asyncio.gather(*calls), strict=True)}
 
-    async def try_call(self, method: str, unit: str) -> None:
-        with contextlib.suppress(BusError):
-            await self.call(method, "s", unit)
+
+def _changes_of(path: str | None) -> Any:
+    return MatchRule(type="signal", sender=NAME, member="PropertiesChanged", path=path)
 
 
 def _manager_call(method: str, signature: str | None, arguments: tuple[Any, ...]) -> Any:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from llamad.daemon.varlink import MAX_MESSAGE_BYTES
+from llamad.daemon.api.varlink import MAX_MESSAGE_BYTES
 from llamad.gateway.leases import MAX_WAITING
 from llamad.gateway.main import MAX_CONNECTIONS
 from llamad.gateway.routing import MAX_PARTS, MAX_VALUES

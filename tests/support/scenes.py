@@ -36,6 +36,7 @@ def model(name, state="idle", port=8080, **more):
         "state": state,
         "restart_pending": False,
         "waiting": 0,
+        "waits_for": None,
         "kept_contexts": 0,
         "kept_bytes": 0,
         "url": f"http://127.0.0.1:{port}/v1",

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from llamad.compiler import direct, probes
-from llamad.daemon.hangs import is_stalled
+from llamad.daemon.models.processes import is_stalled
 from llamad.launch.launch import Sandbox
 from llamad.llamacpp.endpoint import Endpoint
 from llamad.llamacpp.failures import explain
@@ -31,7 +31,7 @@ from tests.support.waiting import wait_for
     ],
 )
 def test_a_failure_is_a_cause_and_a_fix(status, output, said, permanent):
-    sentence, is_permanent = explain("m", status, output)
+    sentence, is_permanent, _ = explain("m", status, output)
     assert (said in sentence, "; " in sentence, is_permanent) == (True, True, permanent)
 
 

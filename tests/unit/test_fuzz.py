@@ -15,7 +15,7 @@ import tomli_w
 from demo import downloads
 from llamad.config.folder import HostConfig
 from llamad.config.source import Source
-from llamad.daemon.varlink import Service
+from llamad.daemon.api.varlink import Service
 from llamad.importers.exposure import Destination
 from llamad.importers.read import read_setup
 from llamad.importers.render import render

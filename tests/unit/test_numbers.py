@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from llamad.control.metrics import exposition
-from llamad.daemon.tally import Tally
+from llamad.daemon.observe.tally import Tally
 from llamad.llamacpp.log import logs_prompts, without_prompts
 from llamad.llamacpp.rates import Reading, decode_rates, decode_total, follow_prefill
 from llamad.llamacpp.server import Slot, _slot

@@ -1,0 +1,1 @@
+"""Who gets memory and who gets requests: the ledger, the leases and the scheduler."""

@@ -1,0 +1,1 @@
+"""Saves conversations when their model leaves, and restores them when it returns."""

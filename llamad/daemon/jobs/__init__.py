@@ -1,0 +1,1 @@
+"""Long work that a user starts: downloads and the trials of `llamad tune`."""

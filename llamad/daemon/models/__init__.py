@@ -1,0 +1,1 @@
+"""One supervisor for each model, and the work that it has done."""

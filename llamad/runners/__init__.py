@@ -1,0 +1,1 @@
+"""What runs the models: systemd, or the foreground runner of `llamad run`."""
