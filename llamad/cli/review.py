@@ -63,12 +63,16 @@ def review(layout: Layout, files: list[Source]) -> Review:
 
 
 def effects(layout: Layout, launches: dict[str, Launch]) -> dict[str, str]:
-    """What the daemon would do with each launch, to follow "saving it would"."""
+    """Return what the daemon would do with each launch, in words that follow "saving would"."""
     running = set()
     with contextlib.suppress(Unreachable), Client(timeout=10) as client:
         running = {model["name"] for model in client.call("GetStatus")["models"] if model["pid"]}
     found = {}
     for name, launch in launches.items():
+        if launch.remote:
+            stop = f"stop {name} once its requests have finished, and " if name in running else ""
+            found[name] = f"{stop}send the requests for {name} to {launch.remote['url']}"
+            continue
         try:
             differs = Store(layout).differs(replace(launch, source=str(layout.config / f"{name}.toml")))
         except PermissionError:  # only root can compare keys
@@ -76,7 +80,8 @@ def effects(layout: Layout, launches: dict[str, Launch]) -> dict[str, str]:
             continue
         if not layout.model_state(name).exists():
             found[name] = f"add the model {name}"
-        elif not differs:
+        elif not differs or ((installed := Store(layout).load(name)) and installed.digest == launch.digest):
+            # With the same settings only an upgrade can have made the difference, and that restarts nothing.
             found[name] = f"not restart {name}"
         elif name in running:
             found[name] = f"restart {name} once its requests have finished"

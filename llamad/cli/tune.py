@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import difflib
-import functools
 import json
 import os
 import sys
@@ -43,8 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
         path = Path(model["file"])
         before = _contents(path)
         trials = _Trials(client, _depth(arguments.depth, model), arguments.budget)
-        to_try = functools.partial(tunables, model, depth=trials.depth, cache_types=arguments.cache_types)
-        search = Search(to_try, trials.measure)
+        search = Search(
+            lambda now: tunables(model, now, trials.depth, cache_types=arguments.cache_types), trials.measure
+        )
         try:
             if is_tune:
                 search.run()

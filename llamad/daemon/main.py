@@ -1,12 +1,10 @@
 """Puts the daemon together and runs it until it is told to stop."""
 
 import asyncio
-import contextlib
 import fcntl
 import logging
 import os
 import signal
-from pathlib import Path
 
 import sdnotify
 
@@ -113,7 +111,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         DirectUse(models, leases, samplers, tallies),
     )
     downloads, workers = Downloads(models, sources), Workers(models, sources, probes)
-    admission = Admission(models, sources, ledger, downloads, workers, _first_start(layout.runtime))
+    admission = Admission(models, sources, ledger, downloads, workers)
     scheduler = Scheduler(models, host, ledger, leases, admission, direct_use, ReadAhead(models).begin)
     processes = Processes(runner, ledger, tallies, direct_use, systemd=layout.systemd)
     services = Services(models, runner, installer, admission, processes, leases, keeper, holds)
@@ -179,14 +177,6 @@ async def _serve(layout: Layout, start: list[str]) -> None:
         task.cancel()
     await asyncio.wait(others, timeout=0.05)
     os._exit(0)
-
-
-def _first_start(runtime: Path) -> float:
-    """Return when the first daemon of this boot started."""
-    mark = runtime / "first-start"
-    with contextlib.suppress(OSError):
-        mark.touch(exist_ok=False)
-    return mark.stat().st_mtime if mark.exists() else 0
 
 
 def _summary(models: Models, host: HostSettings) -> str:

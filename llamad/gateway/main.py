@@ -1,9 +1,10 @@
-"""Accepts connections, each on a thread of its own, and hands its sockets on at an upgrade.
+"""Accepts connections, each on a thread of its own, and hands its sockets on so that no client waits for an exit.
 
-Threads, because a blocking recv and send are the least that Python can spend on a token.
+Whatever the signal, it finishes the requests that it has, and then exits.
 
-SIGTERM: finish the requests that are running, and exit. SIGHUP: start a successor first. SIGUSR1: have systemd
-forget this process first, so that the socket unit can be restarted while streams go on.
+- SIGHUP: a successor takes over the sockets and the unit first. This is how it is upgraded.
+- SIGUSR1: it leaves its unit first, so that systemd can start another gateway on other sockets.
+- SIGTERM: systemd starts no other until this one has ended, so a relief serves new clients until then.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import resource
 import select
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -36,6 +38,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--runtime", default=address.SYSTEM_RUNTIME)
     parser.add_argument("--sockets", type=int, nargs="*", help="descriptors (default: those from systemd)")
     parser.add_argument("--ready", type=int, help="a pipe from the gateway that this one replaces")
+    parser.add_argument("--until", type=int, help="as a relief, serve only until this pipe is closed")
     return parser.parse_args()
 
 
@@ -57,6 +60,9 @@ def main() -> None:
     if listeners:
         lease_socket = os.path.join(arguments.runtime, address.LEASE_SOCKET)
         threading.Thread(target=keep_linked, args=(lease_socket, leases), daemon=True).start()
+    if arguments.until:
+        threading.Thread(target=_stop_at_end_of, args=(arguments.until,), daemon=True).start()
+        os.environ.pop("NOTIFY_SOCKET", None)  # the unit is not ours
     sdnotify.SystemdNotifier().notify(f"MAINPID={os.getpid()}\nREADY=1")
     if arguments.ready:
         with contextlib.suppress(OSError), open(arguments.ready, "wb") as pipe:
@@ -64,25 +70,38 @@ def main() -> None:
     if not listeners:  # a stand-in, whose end is the end of the service
         time.sleep(0.05)
         return
-    door = _Door(gateway)
-    while (number := door.accept_until_signal(listeners, signals)) != signal.SIGTERM:
-        if _hand_over(arguments.runtime, listeners if number == signal.SIGHUP else []):
-            break
-    else:
-        gateway.stopping.set()
+    acceptor = _Acceptor(gateway)
+    while not _make_way(acceptor.accept_until_signal(listeners, signals), arguments.runtime, listeners, acceptor):
+        pass
     gateway.retiring.set()
     for listener in listeners:
         listener.close()
-    door.wait_until_empty()
+    acceptor.wait_until_empty()
 
 
-def _hand_over(runtime: str, listeners: list[socket.socket]) -> bool:
-    """Through setsid, so that the successor is systemd's own child. If it does not come up, this one goes on."""
-    import subprocess
+def _make_way(number: int, runtime: str, listeners: list[socket.socket], acceptor: "_Acceptor") -> bool:
+    """Do what a signal asks before the exit. Returns False if a successor did not come up, and this one must go on."""
+    if number != signal.SIGTERM:
+        return _start_another(runtime, listeners if number == signal.SIGHUP else [])
+    if acceptor.has_clients and "NOTIFY_SOCKET" in os.environ:
+        theirs, _ = os.pipe()  # our end closes when we exit
+        _start_another(runtime, listeners, until=theirs)
+    acceptor.gateway.stopping.set()
+    return True
 
+
+def _stop_at_end_of(pipe: int) -> None:
+    os.read(pipe, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _start_another(runtime: str, listeners: list[socket.socket], until: int | None = None) -> bool:
+    """Start a gateway on these sockets, and say whether it came up. setsid makes it systemd's own child."""
     numbers, (ours, theirs) = [listener.fileno() for listener in listeners], os.pipe()
     program = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
     options = ["--runtime", runtime, "--ready", str(theirs), "--sockets", *map(str, numbers)]
+    if until:
+        options, numbers = [*options, "--until", str(until)], [*numbers, until]
     with open(ours, "rb", buffering=0) as ready:
         with contextlib.suppress(OSError), open(theirs, "wb"):
             subprocess.run(["setsid", "--fork", *program, *options], pass_fds=[theirs, *numbers], check=False)
@@ -91,11 +110,15 @@ def _hand_over(runtime: str, listeners: list[socket.socket]) -> bool:
         return bool(waiting.poll(10_000) and ready.read(1))
 
 
-class _Door:
+class _Acceptor:
     def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+        self.gateway = gateway
         self._peers: list[str] = []
         self._changed = threading.Condition()
+
+    @property
+    def has_clients(self) -> bool:
+        return bool(self._peers)
 
     def accept_until_signal(self, listeners: list[socket.socket], signals: socket.socket) -> int:
         for listener in listeners:
@@ -121,7 +144,7 @@ class _Door:
 
     def _serve(self, wire: Wire) -> None:
         try:
-            self._gateway.serve(wire)
+            self.gateway.serve(wire)
         finally:
             with self._changed:
                 self._peers.remove(wire.address)

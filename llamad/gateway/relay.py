@@ -1,25 +1,21 @@
 """One request to a model's server, and its reply to the client, byte for byte."""
 
 import contextlib
-import os
 import re
 import socket
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import filterfalse
 
 import h11
 
 from llamad.gateway.paths import Filter
-from llamad.gateway.refusal import ClientLeft, Refusal
-from llamad.gateway.wire import MAX_HEAD_BYTES, Bytes, Request, Wire, set_timeout
+from llamad.gateway.refusal import Refusal
+from llamad.gateway.wire import MAX_HEAD_BYTES, Bytes, Request, Wire
 
 # How soon a client's leaving is noticed while the server is silent.
 _CHECK_SECONDS = 0.2
-_TOKEN_BYTES = 4096
 _MAX_FILTERED_BYTES = 16 << 20
 _NOT_FORWARDED = frozenset(
     b"authorization x-api-key connection keep-alive proxy-connection proxy-authorization te trailer upgrade expect "
@@ -65,7 +61,7 @@ class Reply:
         self.wire.send(_chunk(f": {comment}\n\n".encode()))
 
     def fail_stream(self, status: int, error: bytes) -> None:
-        """Both OpenAI's and Anthropic's clients raise on this."""
+        """End a stream that has begun with an error event, on which OpenAI's and Anthropic's clients both raise."""
         self.wire.send(_chunk(b"event: error\ndata: " + b" ".join(error.splitlines()) + b"\n\n") + _LAST_CHUNK)
         self.status, self.complete = status, True
 
@@ -75,7 +71,7 @@ def _chunk(data: bytes) -> bytes:
 
 
 def request_head(request: Request, target: bytes, length: int, key: bytes | None, host: bytes = b"localhost") -> bytes:
-    """A connection for each request, so that the end of a stream needs no parsing, and closing it frees the slot."""
+    """Each request gets its own connection, so the end of a stream needs no parsing, and closing frees the slot."""
     lines = [b"%s %s HTTP/1.1" % (request.method, target), b"Host: " + host, b"Connection: close"]
     lines += [b"%s: %s" % field for field in request.fields if field[0].lower() not in _NOT_FORWARDED]
     if length or request.method not in (b"GET", b"HEAD"):
@@ -91,11 +87,7 @@ def forward(connect: Callable[[], socket.socket], head: bytes, body: Bytes, repl
     except OSError as error:
         raise NotThere(error.strerror or str(error)) from None
     with server:
-        if type(server) is not socket.socket:
-            server.settimeout(_CHECK_SECONDS)  # the ssl module retries by itself when the kernel's timeout is up
-        else:
-            set_timeout(server, socket.SO_RCVTIMEO, _CHECK_SECONDS)
-            set_timeout(server, socket.SO_SNDTIMEO, _CHECK_SECONDS)
+        server.settimeout(_CHECK_SECONDS)
         _send(server, [head + body] if len(body) < 1 << 16 else [head, body], reply.wire)
         start, rest = _read_head(server, reply.wire)
         status = int(match[1]) if (match := _STATUS.match(start)) else 502
@@ -109,7 +101,7 @@ def forward(connect: Callable[[], socket.socket], head: bytes, body: Bytes, repl
         left = 0 if head.startswith(b"HEAD ") or status in (204, 304) else int(length[1]) if length else None
         if reply.early and not (status == 200 and is_chunked):
             return reply.fail_stream(status, rest or _receive(server, reply.wire))
-        closes = b"Connection: close\r\n" * (left is None and not is_chunked)
+        closes = b"Connection: close\r\n" if left is None and not is_chunked else b""
         ours = b"" if reply.early else _OURS_TO_SAY.sub(b"", start) + b"\r\n" + reply.headers + closes + b"\r\n"
         if not (rest or is_chunked or left == 0):  # the body follows at once, and one packet is cheaper than two
             rest = _receive(server, reply.wire)
@@ -155,7 +147,7 @@ def _send(server: socket.socket, parts: list[Bytes], wire: Wire) -> None:
         while left:
             try:
                 left = left[server.send(left) :]
-            except (BlockingIOError, TimeoutError):  # all of its threads are busy
+            except TimeoutError:  # all of its threads are busy
                 wire.check_client()
             except OSError:  # it may have answered without reading everything
                 return
@@ -165,7 +157,7 @@ def _receive(server: socket.socket, wire: Wire) -> bytes:
     while True:
         try:
             return server.recv(1 << 16)
-        except (BlockingIOError, TimeoutError):
+        except TimeoutError:
             wire.check_client()
         except OSError:
             return b""
@@ -193,16 +185,8 @@ def _counted(server: socket.socket, reply: Reply, left: int) -> None:
 
 
 def _stream(server: socket.socket, reply: Reply) -> None:
-    wire, tail = reply.wire, reply.tail
-    tokens = iter(partial(os.read, server.fileno(), _TOKEN_BYTES), b"")
-    while data := _receive(server, wire):
-        reply.first_byte_at, reply.opening = reply.first_byte_at or time.monotonic(), reply.opening or data
-        wire.send(data)
-        tail.append(data)
-        if type(server) is socket.socket:
-            # Each token finds the processor's caches cold, so this loop runs no bytecode: note it, send it, keep it.
-            read = deque([data], maxlen=1)
-            with contextlib.suppress(OSError):  # of a read, the slow way above then finds out what it was
-                tail.extend(filterfalse(wire.sock.sendall, filterfalse(read.append, tokens)))
-            if read[0] is not tail[-1]:
-                raise ClientLeft
+    while data := _receive(server, reply.wire):
+        if not reply.opening:
+            reply.first_byte_at, reply.opening = time.monotonic(), data
+        reply.wire.send(data)
+        reply.tail.append(data)

@@ -5,17 +5,14 @@ import hashlib
 import re
 import secrets
 import socket
+import ssl
 from dataclasses import replace
-from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
 from llamad.control.leases import Remote, Route
 from llamad.gateway import relay, routing
 from llamad.gateway.refusal import Refusal
 from llamad.gateway.wire import Bytes, Request
-
-if TYPE_CHECKING:
-    import ssl
 
 _CONNECT_SECONDS = 5
 # Any other could hold the client's key or its cookies.
@@ -24,7 +21,7 @@ _SALT = secrets.token_bytes(16)
 
 
 def outgoing(request: Request, target: bytes, route: Route, remote: Remote) -> tuple[bytes, Bytes]:
-    """Its head and its body."""
+    """Return the head and the body of the request that goes to the other machine."""
     mark = b"llamad-" + hashlib.sha256(_SALT + route["model"].encode()).hexdigest()[:16].encode()
     if any(name.lower() == b"via" and mark in value for name, value in request.fields):
         raise Refusal(508, f"the `url` of {route['model']} leads back to it; correct one of the files in that loop")
@@ -49,12 +46,9 @@ def connect(remote: Remote) -> socket.socket:
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
     if is_tls:
         return _tls().wrap_socket(sock, server_hostname=url.hostname)
-    sock.settimeout(None)
     return sock
 
 
 @functools.cache
-def _tls() -> "ssl.SSLContext":
-    import ssl  # megabytes that the gateway seldom needs
-
+def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()

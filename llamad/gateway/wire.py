@@ -3,7 +3,6 @@
 import contextlib
 import select
 import socket
-import struct
 import threading
 import time
 from dataclasses import dataclass
@@ -22,11 +21,6 @@ IDLE_SECONDS = 120
 STALL_SECONDS = 60  # for a client that neither sends its body nor reads its reply
 _MIN_BYTES_PER_SECOND = 10_000
 Bytes = bytes | bytearray
-
-
-def set_timeout(sock: socket.socket, option: int, seconds: float) -> None:
-    """In the kernel. Python's own timeouts cost a poll() before every call, which is once for each token."""
-    sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(seconds), int(seconds % 1 * 1e6)))
 
 
 @dataclass(slots=True)
@@ -48,7 +42,7 @@ class Request:
 
 
 class _Budget:
-    """A request waits for its model with its body in memory."""
+    """Bounds the memory of all bodies together, since a request holds its body while it waits for its model."""
 
     def __init__(self) -> None:
         self._lock, self._held = threading.Lock(), 0
@@ -71,20 +65,22 @@ class Wire:
         self._gone = select.poll()
         self._gone.register(sock, select.POLLRDHUP)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        set_timeout(sock, socket.SO_RCVTIMEO, 1)
-        # Unlike a timeout on each send, this also ends a client that has vanished with data in flight.
+        sock.settimeout(1)
+        # This ends a client that has stopped reading, and one that has vanished with data in flight.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
-        set_timeout(sock, socket.SO_SNDTIMEO, STALL_SECONDS)
 
     def check_client(self) -> None:
         if self._gone.poll(0):
             raise ClientLeft
 
     def send(self, data: Bytes) -> None:
-        try:
-            self.sock.sendall(data)
-        except OSError:
-            raise ClientLeft from None
+        left, deadline = memoryview(data), time.monotonic() + STALL_SECONDS
+        while left:
+            try:
+                left, deadline = left[self.sock.send(left) :], time.monotonic() + STALL_SECONDS
+            except OSError as error:
+                if not isinstance(error, TimeoutError) or time.monotonic() > deadline:
+                    raise ClientLeft from None
 
     def _receive(
         self, deadline: float, into: memoryview | None = None, give_up: threading.Event | None = None
@@ -94,7 +90,7 @@ class Wire:
                 if got := self.sock.recv(1 << 16) if into is None else self.sock.recv_into(into):
                     return got
                 raise ClientLeft
-            except BlockingIOError:
+            except TimeoutError:
                 continue
             except OSError:
                 raise ClientLeft from None
@@ -156,7 +152,7 @@ class Wire:
         return min(time.monotonic(), began + received / _MIN_BYTES_PER_SECOND) + STALL_SECONDS
 
     def _counted(self, length: int) -> Bytes:
-        """Straight into its place: through the parser, a large body would be copied three more times."""
+        """Read the body straight into its place. Through the parser, a large one would be copied three more times."""
         early = self._parser.trailing_data[0]
         if len(early) >= length:
             self._rest = early[length:]
@@ -182,7 +178,7 @@ class Wire:
         self, status: int, body: bytes, headers: bytes, kind: bytes = b"application/json", *, head: bool = False
     ) -> None:
         start = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Length: {len(body)}\r\n".encode()
-        self.send(start + b"Content-Type: " + kind + b"\r\n" + headers + b"\r\n" + body * (not head))
+        self.send(start + b"Content-Type: " + kind + b"\r\n" + headers + b"\r\n" + (b"" if head else body))
 
     def close(self) -> None:
         """Closing with unread data would reset the connection, and the client might never see why it was refused."""

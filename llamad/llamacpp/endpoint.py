@@ -1,6 +1,7 @@
 """Where a llama-server listens, and a connection to it."""
 
 import socket
+import ssl
 from typing import NamedTuple
 
 
@@ -41,8 +42,6 @@ def connect(endpoint: Endpoint, timeout: float | None = None) -> socket.socket:
         sock.connect(endpoint.host if endpoint.port is None else (endpoint.address, endpoint.port))
         if not endpoint.tls:
             return sock
-        import ssl  # megabytes that the gateway seldom needs
-
         # The certificate names the machine, not the local address that we call.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

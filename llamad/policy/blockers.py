@@ -20,7 +20,7 @@ def start_blocker(model: Model, folder: Path, known: Iterable[str]) -> Fault | N
     versions, launch = model.versions, model.versions.installed
     if model.hold:
         return model.hold
-    if versions.is_deleted or not (versions.file or versions.is_stuck or launch):
+    if versions.is_deleted or not (versions.is_found or launch):
         guess = did_you_mean(model.name, (name for name in known if name != model.name))
         return _in_settings(f"there is no {folder / model.name}.toml; " + (guess or 'create it, with model = "FILE"'))
     if not launch or versions.is_stuck:

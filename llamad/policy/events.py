@@ -25,6 +25,11 @@ class UnitChanged(Event):
 
 
 @dataclass(frozen=True)
+class FileFound(Event):
+    pass
+
+
+@dataclass(frozen=True)
 class FileChanged(Event):
     file: File
 

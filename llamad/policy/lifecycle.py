@@ -65,6 +65,8 @@ def _take_in(model: Model, event: events.Event, now: Now) -> Model:
     match event:
         case events.UnitChanged():
             return replace(model, unit=event.unit)
+        case events.FileFound():
+            return replace(model, versions=replace(versions, is_found=True, is_deleted=False))
         case events.FileChanged():
             return replace(model, versions=versions.with_file(event.file, is_running=bool(model.run)))
         case events.FileStuck():

@@ -221,7 +221,7 @@ class Model:
 
     @property
     def is_listed(self) -> bool:
-        return bool(self.versions.file or self.versions.installed or self.versions.is_stuck or self.run)
+        return bool(self.versions.is_found or self.versions.installed or self.run)
 
     @property
     def expects_start(self) -> bool:

@@ -22,6 +22,7 @@ class File:
 
 @dataclass(frozen=True)
 class Versions:
+    is_found: bool = False  # it has a file, which may not be compiled yet
     file: File | None = None
     is_stuck: bool = False  # reading its files has hung
     is_deleted: bool = False
@@ -60,6 +61,7 @@ class Versions:
         is_same_download = bool(launch and launch.download and earlier and earlier.digest == launch.digest)
         versions = replace(
             self,
+            is_found=True,
             file=file,
             is_stuck=False,
             is_deleted=False,

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import signal
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import PurePath
 from typing import Any
@@ -50,9 +51,10 @@ def _as_runner_error() -> Iterator[None]:
 
 class SystemdRunner:
     def __init__(self) -> None:
-        self.bus = Bus(self._read_all, self._changed, self._job_ended)
+        self.bus = Bus(self._read_all, self._signalled, self._job_ended)
         self._followed: dict[str, asyncio.Task[None]] = {}
         self._properties: dict[str, dict[str, Any]] = {}
+        self._signals: Counter[str] = Counter()
         self._read = asyncio.Event()
 
     async def open(self, on_change: Callable[[str, Unit], None], names: list[str]) -> None:
@@ -75,8 +77,7 @@ class SystemdRunner:
     async def _follow(self, path: str) -> None:
         async def begin() -> None:
             await self.bus.follow(path)
-            found = await self.bus.properties(path, "Service", _SERVICE)
-            self._changed(path, found | await self.bus.properties(path, "Unit", _UNIT))
+            await self._read_unit(path, _SERVICE)
 
         if path not in self._followed:
             self._followed[path] = asyncio.ensure_future(begin())
@@ -86,10 +87,25 @@ class SystemdRunner:
             self._followed.pop(path, None)
             raise
 
+    async def _read_unit(self, path: str, of_service: tuple[str, ...] = ()) -> None:
+        """Ask for the unit's properties. A signal that comes meanwhile may be newer than the answer, so ask again."""
+        signals = None
+        while signals != self._signals[path]:
+            signals = self._signals[path]
+            found = await self.bus.properties(path, "Service", of_service)
+            found |= await self.bus.properties(path, "Unit", _UNIT)
+        self._changed(path, found)
+
+    def _signalled(self, path: str, values: dict[str, Any]) -> None:
+        if path in self._followed:
+            self._signals[path] += 1
+            self._changed(path, values)
+
     def forget(self, name: str) -> None:
         path = _object_path(name)
         self._followed.pop(path, None)
         self._properties.pop(path, None)
+        self._signals.pop(path, None)
         self.bus.unfollow(path)
 
     def _job_ended(self, unit: str) -> None:
@@ -125,12 +141,16 @@ class SystemdRunner:
         self._on_change(_model_name(path), unit)
 
     async def catch_up(self, name: str) -> None:
-        """Return when the unit's changes up to now are reported. systemd sends those before it answers a question."""
+        """Return when the unit is reported as it is now.
+
+        Signals alone are not enough: systemd unloads a stopped unit, and sends none for the job that loads it again.
+        """
         path = _object_path(name)
+        was_followed = path in self._followed
         with contextlib.suppress(BusError):
-            if path in self._followed:
-                await self.bus.properties(path, "Unit", ("SubState",))
             await self._follow(path)
+            if was_followed:
+                await self._read_unit(path)
 
     async def is_hook(self, name: str, pid: int) -> bool:
         """Whether this is the process that systemd runs as the unit's hook."""

@@ -218,6 +218,7 @@ class Host:
             systemctl reset-failed
             rm -rf /etc/systemd/system/llamad@* /etc/systemd/system/*.wants/llamad@* /var/lib/llamad/* /etc/llama.cpp
             rm -rf /var/lib/llamad/.defaults /run/llamad/counters /run/llamad/paused.json /run/systemd/system/llamad@*
+            rm -f /usr/local/bin/llama
             systemctl daemon-reload
             systemctl start llamad
             """

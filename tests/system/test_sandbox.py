@@ -118,7 +118,7 @@ def test_a_model_cannot_control_llamad_or_change_its_own_options(host):
     host.sh("systemctl start llamad@qwen")
     hook_call = (
         "import sys; sys.path.insert(0, '/usr/lib/llamad'); from llamad.control.client import *; "
-        "Client('/run/llamad/hooks/hooks.sock', HOOKS).call('Ended', name='qwen', on_purpose=True, counters={})"
+        "Client('/run/llamad/hooks/hooks.sock', HOOKS).call('Ended', name='qwen', counters={})"
     )
     assert "PermissionDenied" in host.inside("qwen", f'python3 -c "{hook_call}"').stderr
     assert host.inside("qwen", "test -e /run/llamad/llamad.sock").returncode == 1

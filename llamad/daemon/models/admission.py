@@ -1,6 +1,7 @@
 """Decides whether a model may start now, and gets it a place in memory."""
 
 import asyncio
+import contextlib
 import time
 
 from llamad.daemon.capacity.ledger import Ledger
@@ -24,10 +25,18 @@ _LATE_CARD_SECONDS = 60
 
 class Admission:
     def __init__(
-        self, models: Models, sources: Sources, ledger: Ledger, downloads: Downloads, workers: Workers, booted_at: float
+        self, models: Models, sources: Sources, ledger: Ledger, downloads: Downloads, workers: Workers
     ) -> None:
         self._models, self._sources, self._ledger = models, sources, ledger
-        self._downloads, self._workers, self._booted_at = downloads, workers, booted_at
+        self._downloads, self._workers = downloads, workers
+        self._first_start()
+
+    def _first_start(self) -> float:
+        """Return when the first daemon of this boot started."""
+        mark = self._sources.layout.runtime / "first-start"
+        with contextlib.suppress(OSError):
+            mark.touch(exist_ok=False)
+        return mark.stat().st_mtime if mark.exists() else 0
 
     def blocker(self, model: Model) -> Fault | None:
         return start_blocker(
@@ -46,8 +55,8 @@ class Admission:
                 return fault
         model = self._models[name]
         fault, compiled = self.blocker(model), model.versions.compiled
-        may_come = compiled and compiled.card_late and time.time() < self._booted_at + _LATE_CARD_SECONDS
-        if may_come and (not fault or fault.kind is FaultKind.CARD):
+        may_come = compiled and compiled.card_late and time.time() < self._first_start() + _LATE_CARD_SECONDS
+        if may_come and not model.hold:
             return Fault(FaultKind.CARD, "waiting up to a minute for the driver of a card", may_pass=True)
         return fault or await self._preflight(model)
 

@@ -119,6 +119,8 @@ class Sources:
             is_touched = entry and entry.file and entry.file.compiled.inputs.keys() & touched
             if afresh or is_touched or not entry or source is not known.get(name):
                 config = ModelConfig.read(name, source, self._host.config.defaults)
+                if not entry:
+                    self._models.post(name, events.FileFound())
                 entry = self._entries.setdefault(name, _Entry(config))
                 entry.config = config
                 changed.append(self._recompile(name, entry))
