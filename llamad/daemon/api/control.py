@@ -1,5 +1,6 @@
 """The methods of the control socket for the status, and for starting and stopping."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -55,6 +56,9 @@ class ControlApi:
         }
 
     async def get_files(self, peer: Peer, name: str) -> Reply:
+        self._access.listed(name)
+        with contextlib.suppress(TimeoutError):  # a file that has just been saved is about to be compiled
+            await asyncio.wait_for(self._models.until(name, lambda model: model.versions.file and model.is_settled), 1)
         model, config, reader = (
             self._access.listed(name),
             self._sources.config(name),
