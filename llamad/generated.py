@@ -24,7 +24,7 @@ _LEARNED = "learned.json"
 
 
 def texts(launch: Launch, layout: Layout) -> dict[Path, str]:
-    """config.ini and the drop-in."""
+    """Return the text of a launch's config.ini and of its drop-in, by path."""
     if launch.remote:
         return {}
     source = launch.source if launch.source.isprintable() else repr(launch.source)
@@ -36,7 +36,7 @@ def texts(launch: Launch, layout: Layout) -> dict[Path, str]:
 
 
 class Rejection(NamedTuple):
-    """Versions that did not come up, and are not tried again."""
+    """The versions of a model that failed to start, and why. They are not tried again."""
 
     versions: list[str]
     cause: str
@@ -46,12 +46,14 @@ class Learned(NamedTuple):
     """What the launches of one model with one set of files have shown about its memory."""
 
     files: str
-    overheads: dict[str, int]  # by card: what it really took, less the estimate
-    ran_on: int = 0  # the rank of its cards
+    overheads: dict[str, int]  # by card: the memory that the model really took, less the estimate
+    ran_on: int = 0  # the `cards.rank` of the cards that it last ran on
     too_low: bool = False  # a load ran out of memory that the estimate had said was enough
 
 
 class Store:
+    """Reads and writes the files that llamad generates for each model."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         # On disk, so that a daemon killed before its daemon-reload still owes it.
@@ -77,11 +79,12 @@ class Store:
         return {self._layout.secret(launch.name, secret): text for secret, text in secrets.items()}
 
     def differs(self, launch: Launch) -> bool:
-        """Whether a server would notice the difference from what is generated."""
+        """Return whether a server would notice the difference between this launch and the generated files."""
         wanted = texts(launch, self._layout) | self._secrets(launch)
         return any(text_if_any(path) != text for path, text in wanted.items())
 
     def install(self, launch: Launch) -> None:
+        """Write the files of a launch, and delete those that it no longer has."""
         layout, name = self._layout, launch.name
         public, secrets = texts(launch, layout), self._secrets(launch)
         existing = text_if_any(layout.drop_in(name))
@@ -111,6 +114,7 @@ class Store:
         return stored.load(self._layout.model_state(name) / _PLACEMENT, Placement)
 
     def learned(self, name: str, files: str) -> Learned:
+        """Return what was learned about a model's memory, or an empty record if `files` has changed since."""
         found = stored.load(self._layout.model_state(name) / _LEARNED, Learned)
         return found if found and found.files == files else Learned(files, {})
 

@@ -20,6 +20,8 @@ def _short_name(folder: Path) -> str:
 
 @dataclass(frozen=True)
 class Layout:
+    """The folders of one daemon, and the path of each file in them."""
+
     config: Path
     state: Path
     units: Path
@@ -40,7 +42,10 @@ class Layout:
 
     @classmethod
     def foreground(cls, config: Path) -> "Layout":
-        """Each config folder has state of its own, so running one never touches another's last good versions."""
+        """Return the layout for `llamad run`.
+
+        Each config folder has state of its own, so running one never touches another's last good versions.
+        """
         home, runtime = Path(address.user_state()), Path(address.user_runtime())
         own = home / "folders" / _short_name(config)
         return cls(config, own / "models", own / "units", runtime, home / "cache", systemd=False)
@@ -49,7 +54,7 @@ class Layout:
     def socket(self) -> Path:
         return self.runtime / address.SOCKET
 
-    # What the next daemon of this boot takes over.
+    # These files hold what the next daemon of this boot takes over.
     @property
     def records(self) -> Path:
         return self.runtime / "runs"
@@ -72,12 +77,12 @@ class Layout:
 
     @property
     def search_path(self) -> str:
-        """Where a binary with no folder is looked for."""
+        """Return the PATH on which a binary that is named without a folder is looked for."""
         return _SYSTEM_PATH if self.systemd else os.environ.get("PATH", _SYSTEM_PATH)
 
     @property
     def hub(self) -> Path:
-        """The downloads that all models share."""
+        """Return the folder of downloads, which all models share."""
         return self.cache.with_name("llamad-hub" if self.systemd else "hub")
 
     # A model's name never starts with a dot, so these cannot be a model's folder.
@@ -97,7 +102,7 @@ class Layout:
         return self.state / ".defaults" / f"{_short_name(self.config)}.toml"
 
     def enabled(self) -> set[str]:
-        """The models that start at boot."""
+        """Return the names of the models that start at boot."""
         links = self.units.glob(f"*.target.*/{unit_name('*')}") if self.systemd else []
         return {link.name.removeprefix("llamad@").removesuffix(".service") for link in links}
 
@@ -108,15 +113,18 @@ class Layout:
         return self.model_state(name) / "llama.cpp" / "config.ini"
 
     def contexts(self, name: str) -> Path:
+        """Return the folder on disk for a model's saved conversations."""
         return self.model_state(name) / "contexts"
 
     def ram_contexts(self, name: str) -> Path:
+        """Return the folder in RAM for a model's saved conversations."""
         return self.runtime / "contexts" / name
 
     def drop_in(self, name: str) -> Path:
         return self.units / f"{unit_name(name)}.d" / "50-llamad.conf"
 
     def refusal(self, name: str) -> Path:
+        """Return the path of the drop-in that makes a model's starts fail."""
         units = Path("/run/systemd/system") if self.systemd else self.units
         return units / f"{unit_name(name)}.d" / "60-llamad-refused.conf"
 
@@ -127,7 +135,7 @@ class Layout:
         return self.model_state(name) / "secrets" / secret
 
     def credential(self, name: str, secret: str) -> Path:
-        """Where the server finds a secret."""
+        """Return the path at which the server finds a secret."""
         if self.systemd:
             return Path("/run/credentials") / unit_name(name) / secret
         return self.secret(name, secret)

@@ -32,7 +32,10 @@ class Problem:
         return f"{self.file}:{self.line}" if self.line else str(self.file)
 
     def sentence(self) -> str:
-        """One line for status and the journal. Every user reads those, so it leaves out the file's text."""
+        """Return the problem as one line for status and the journal.
+
+        Every user can read those, so the line leaves out the file's text.
+        """
         return f"{self.place}: {self.message}" + (f"; {self.fix}" if self.fix else "")
 
     def lines(self) -> list[str]:
@@ -49,7 +52,7 @@ def errors(problems: Iterable[Problem]) -> list[Problem]:
 
 
 def summary(problems: Iterable[Problem]) -> str | None:
-    """The first error as one sentence, or None when there is none."""
+    """Return the first error as one sentence, or None when there is none."""
     found = errors(problems)
     if not found:
         return None
@@ -68,6 +71,6 @@ def without_passwords(text: str) -> str:
 
 
 def shown(value: object) -> str:
-    """A user's value, short enough to stand inside a message."""
+    """Return a user's value, shortened so that it can stand inside a message."""
     text = str(value).lower() if isinstance(value, bool) else without_passwords(repr(value))
     return text if len(text) <= 60 else text[:59] + "…"

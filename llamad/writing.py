@@ -13,7 +13,10 @@ def text_if_any(path: Path) -> str | None:
 
 
 def write(files: dict[Path, tuple[str, int]]) -> None:
-    """Each with its mode, where the text differs. None is replaced until all are on disk: that may be full."""
+    """Write each file whose text differs, given as its text and its mode.
+
+    No file is replaced until all the new ones are on disk, because the disk may be full.
+    """
     drafts = {
         path: path.with_name(f".{path.name}.new") for path, (text, _) in files.items() if text_if_any(path) != text
     }

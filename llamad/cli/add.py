@@ -85,13 +85,13 @@ def _next_commands(name: str, options: Options, host: HostConfig, layout: Layout
 
 
 def _about(written: str, layout: Layout, given: Options) -> Options:
-    """The options that the model itself calls for."""
+    """Return the options that the model itself calls for. A repository is downloaded first, if a daemon is running."""
     path = os.path.abspath(re.sub(r"^~(?=/)", lambda _: caller.home(), written))
     options: Options = {"model": path}
     if REPOSITORY_NAME.fullmatch(written) and not written.endswith(".gguf") and not os.path.lexists(path):
         wanted, options = Wanted.of(written, ()), {"hf-repo": written}
         if not cache.lookup(wanted, layout.hub) and "hf-file" not in given:
-            with contextlib.suppress(Unreachable):  # its first start then does it
+            with contextlib.suppress(Unreachable):  # with no daemon, the model's first start downloads it
                 pull.download(written)
         if not (cached := cache.lookup(wanted, layout.hub)):
             return options
@@ -115,7 +115,10 @@ def _header(path: str) -> gguf.Header:
 
 
 def _projector(model: Path, header: gguf.Header) -> Path | None:
-    """A folder may hold several models, so one must fit this model's width, and be named for it or for none."""
+    """Return the projector beside a model that belongs to it, if there is one.
+
+    A folder may hold several models, so it must fit this model's width, and be named for this model or for none.
+    """
 
     def is_its_own(path: Path) -> bool:
         stem = re.sub(r"(?i)mmproj|model|b?f16|f32|q\d\w*|\.gguf|[-_.]", "", path.name).lower()
@@ -130,7 +133,10 @@ def _projector(model: Path, header: gguf.Header) -> Path | None:
 
 
 def _checked(table: dict[str, Any], path: Path, layout: Layout) -> Review:
-    """The table gets `user` only if it needs that. Its key file is not there yet, so the check goes without."""
+    """Check the new model's table, and add `user` to it only if it needs that.
+
+    Its key file has not been written yet, so the check leaves that out.
+    """
 
     def tried(more: dict[str, Any]) -> Review:
         kept = {key: value for key, value in table.items() if key != "api-key-file" or os.path.isabs(value)}

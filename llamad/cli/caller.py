@@ -19,12 +19,12 @@ def caller() -> Account:
 
 
 def home() -> str:
-    """Under sudo, $HOME is root's."""
+    """Return the home folder of the user who typed the command. Under sudo, $HOME is root's."""
     return (caller().uid != os.geteuid() and caller().home) or os.path.expanduser("~")
 
 
 def own_server() -> str | None:
-    """On the user's PATH, which sudo has replaced, or else the newest in a usual place."""
+    """Return the llama-server on the user's own PATH, which sudo has replaced, or else the newest in a usual place."""
     user, found = caller(), shutil.which("llama-server")
     if user.uid != os.geteuid() and user.name:
         command = ["runuser", "--login", user.name, "-c", "command -v llama-server"]
@@ -36,7 +36,7 @@ def own_server() -> str | None:
 
 
 def create(files: dict[Path, tuple[str, int]]) -> None:
-    """Each with its mode. It overwrites nothing, and writes nothing if one is in the way."""
+    """Create each file from its text and its mode. If one of them exists already, nothing is written."""
     if taken := [str(path) for path in files if os.path.lexists(path)]:
         raise Invalid(f"{taken[-1]} exists already, so nothing was written", "rename it, or choose another name")
     with writing():

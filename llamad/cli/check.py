@@ -46,13 +46,16 @@ def _path(word: str, config: Path) -> Path:
 
 
 def _is_draft(path: Path, layout: Layout) -> bool:
-    """A file elsewhere is checked as if it were saved into the config folder, unless it has defaults beside it."""
+    """Return whether to check a file as if it were saved into the config folder.
+
+    That is done for a file in another folder, unless it has a llamad.toml of its own beside it.
+    """
     has_own_defaults = path.name != HOST_FILE and os.path.exists(path.parent / HOST_FILE)
     return path.parent != layout.config and os.path.isdir(layout.config) and not has_own_defaults
 
 
 def _notes(launch: Launch, need: Need, layout: Layout) -> list[str]:
-    """What `gpu` resolves to, and what even an idle machine could not hold."""
+    """Return notes on a good file: the cards that `gpu` resolves to, and what even an idle machine could not hold."""
     labels = {card.id: card.label for card in need.cards}
     notes = [f"on {', then '.join(labels[card] for card in launch.gpus)}"] if launch.gpus else []
     notes += [f"{launch.download} is downloaded at its first start, or by `llamad pull`"] if launch.download else []
@@ -73,7 +76,7 @@ def _notes(launch: Launch, need: Need, layout: Layout) -> list[str]:
 
 
 def _check(layout: Layout, files: list[Path]) -> int:
-    """Prints the report, and returns the number of errors."""
+    """Print the report, and return the number of errors."""
     found = review(layout, [Source.read(file) for file in files])
     print_problems(found.problems)
     would = effects(layout, found.launches) if any(file.parent != layout.config for file in files) else {}

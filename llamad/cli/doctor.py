@@ -30,7 +30,7 @@ from llamad.memory.cards import AMD, NATIVE, NVIDIA, Card, Offer
 from llamad.problems import Invalid, errors
 from llamad.servers.kinds import compile_model
 
-Findings = Iterator[str]  # each a sentence with its fix
+Findings = Iterator[str]  # each finding is a sentence that includes its fix
 _RIVALS = ("ollama*", "llama.service", "llama-*", "llama@*", "llama.cpp*", "llamacpp*")
 _CAP_IPC_LOCK = 14
 
@@ -66,7 +66,7 @@ def _daemon(status: Status | None, layout: Layout) -> Findings:
 
 
 def _binary(layout: Layout, host: HostConfig, cards: list[Card], models: Review) -> Findings:
-    """The one that a model with no `binary` would get, unless every model has its own."""
+    """Check the binary that a model with no `binary` would get. It may be missing if every model has its own."""
     source = Source.parse(layout.config / "example.toml", 'hf = "example/model"\nport = 1\n')  # needs no file
     config = ModelConfig.read("example", source, host.defaults)
     try:
@@ -122,7 +122,7 @@ def _locking(layout: Layout, models: Review) -> Findings:
 
 
 def _is_lock_capped() -> bool:
-    """systemd itself has a limit, and cannot pass on the capability that ignores it."""
+    """Return whether systemd has a memlock limit itself, and cannot pass on the capability that ignores it."""
     with contextlib.suppress(OSError):
         bounds = re.search(r"CapBnd:\s+(\w+)", Path("/proc/1/status").read_text())
         has_limit = not re.search(r"locked memory\s+\w+\s+unlimited", Path("/proc/1/limits").read_text())

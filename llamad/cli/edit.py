@@ -51,7 +51,7 @@ def _contents(path: Path) -> bytes | None:
 
 
 def _edit_until_good(draft: Path, start: bytes, path: Path, layout: Layout) -> str | None:
-    """What saving the draft will do, or None when it was left as it began."""
+    """Run the editor until the draft is good. Return what saving it will do, or None if it was left unchanged."""
     editor = next(filter(None, map(os.environ.get, ("SUDO_EDITOR", "VISUAL", "EDITOR"))), None)
     editor = editor or shutil.which("editor") or "vi"
     while True:

@@ -49,7 +49,7 @@ def show(layout: Layout, need: Need, *, as_json: bool = False) -> int:
 
 
 def _tried(demand: Demand, arguments: argparse.Namespace) -> Demand:
-    """With what the command line changes."""
+    """Return the demand with the changes that the command line asks for."""
     changes: dict[str, Any] = {
         "context": arguments.ctx_size or (demand.shape.trained if arguments.ctx_size == 0 else None),
         "slots": arguments.parallel or None,
@@ -64,7 +64,7 @@ def _tried(demand: Demand, arguments: argparse.Namespace) -> Demand:
 
 
 def _of_file(path: str, arguments: argparse.Namespace) -> Need:
-    """On every card of the machine, with llama-server's defaults."""
+    """Return the need of a bare GGUF file, with llama-server's defaults and every card of the machine to use."""
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             raise Invalid(f"{path} is not a regular file", "name the GGUF file itself")

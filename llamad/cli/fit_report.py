@@ -104,7 +104,10 @@ def _device(key: str, use: Use, pools: Pools, free: int) -> DeviceReport:
 
 
 def _bar(device: DeviceReport) -> str:
-    """What others hold, then this model, then what is left. Past the bracket is what does not fit."""
+    """Draw a device as a bar: what others hold, then this model, then what is left.
+
+    Whatever does not fit goes past the closing bracket.
+    """
     taken = device["total_bytes"] - device["free_bytes"]
     scale = _BAR_WIDTH / max(device["total_bytes"], taken + device["needed_bytes"], 1)
     cells, end = "#" * round(taken * scale), taken

@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read() -> tuple[list[GpuStatus], list[ModelStatus]]:
-    """Only the daemon knows which model holds what."""
+    """Return the cards and the models. Only the daemon knows which model holds what, so without it there are none."""
     try:
         with Client(timeout=30) as client:
             status = client.call("GetStatus")

@@ -80,7 +80,7 @@ def _write(folder: Folder, into: Path, found: Found) -> None:
 
 
 def _merged(path: Path, tables: dict[str, dict[str, Any]], found: Found) -> str:
-    """With its comments, and with every setting that it has."""
+    """Return the text of llamad.toml with these tables added. It keeps its comments and every setting that it has."""
     if problem := summary(HostConfig.read(path.parent).source.syntax_errors):
         raise Invalid(problem, "mend that first; nothing was written")
     document = tomlkit.parse(read_text(path))

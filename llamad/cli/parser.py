@@ -7,7 +7,7 @@ from llamad import __version__
 
 
 def model_name(text: str) -> str:
-    """Also as a unit or a file, which is what people have just typed elsewhere."""
+    """Return a model's name. It may be written as a unit or a file, since people have just typed those elsewhere."""
     return text.removeprefix("llamad@").removesuffix(".service").removesuffix(".toml")
 
 

@@ -35,9 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def download(name: str) -> None:
-    """The daemon does it, and goes on if this command is interrupted."""
+    """Have the daemon download a model, and show the progress. The download goes on if this command is interrupted."""
     env = {key: value for key, value in os.environ.items() if key.upper().endswith("_PROXY") or key.startswith("HF_")}
-    with contextlib.suppress(Invalid):  # where `hf auth login` keeps it
+    with contextlib.suppress(Invalid):  # `hf auth login` keeps the token in this file
         env.setdefault("HF_TOKEN", read_text(Path(caller.home(), ".cache/huggingface/token")).strip())
     with Client() as client:
         try:

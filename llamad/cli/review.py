@@ -31,7 +31,7 @@ class Review:
 
 
 def review(layout: Layout, files: list[Source]) -> Review:
-    """Each of the files stands in for the one of its name. With none, the whole folder is checked."""
+    """Check these files, each in place of the folder's file of the same name. With none, check the whole folder."""
     paths, problems = model_files(layout.config)
     given = {source.path.stem: source for source in files if source.path.name != HOST_FILE}
     host_file = next((source for source in files if source.path.name == HOST_FILE), None)

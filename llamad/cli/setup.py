@@ -18,7 +18,7 @@ def user_config() -> Path:
 
 
 def find_layout(folder: str | Path | None) -> Layout:
-    """That of the running daemon, else of the installed package, else of `llamad run`."""
+    """Return the layout of the running daemon, or else of the installed package, or else of `llamad run`."""
     systemd = transient.TEMPLATE.exists() and os.path.isdir("/run/systemd/system")
     default = Layout.system().config if transient.TEMPLATE.exists() else user_config()
     with contextlib.suppress(Unreachable), Client(timeout=2) as client:
@@ -30,7 +30,7 @@ def find_layout(folder: str | Path | None) -> Layout:
 
 
 def probes_for(layout: Layout) -> Probes:
-    """Root runs a binary only in its sandbox. Anyone else runs it with their own rights."""
+    """Return a way to probe binaries. Root runs one only in its sandbox, and anyone else with their own rights."""
     if layout.systemd and os.geteuid() == 0:
         return Probes(transient.enter, layout.probe_cache)
     return Probes(direct.enter)

@@ -27,8 +27,8 @@ from llamad.tuning.tunables import Options, tunables
 _USUAL_DEPTH = 2048
 _TEMPLATE_TOKENS = 128  # for what the chat template and the question add
 _BENCH_RUNS = 5
-_PATIENCE = 4  # times the model's own settings
-_LEAST_PATIENCE_SECONDS = 600  # for those, since without one run there is no result at all
+_PATIENCE = 4  # a trial may take this many times as long as one with the model's own settings
+_LEAST_PATIENCE_SECONDS = 600  # for the model's own settings, since without that run there is no result at all
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -70,7 +70,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _session(name: str, *, interrupt: bool) -> Iterator[TunedModel]:
-    """It ends with its connection, however this command ends, and the daemon then puts everything back."""
+    """Have the daemon stop the model and hold it for trials.
+
+    The session ends with its connection, however this command ends, and the daemon then puts everything back.
+    """
     with Client() as client:
         try:
             model = next(client.stream("BeginTrials", name=name, interrupt=interrupt))
@@ -104,7 +107,7 @@ class _Trials:
     def __init__(self, client: Client, depth: int, budget: float) -> None:
         self._client, self.depth, self._budget = client, depth, budget
         self._began, self._count = time.monotonic(), 0
-        self._usual = self._latest = 0.0  # seconds for a trial
+        self._usual = self._latest = 0.0  # seconds for a trial: with the model's own settings, and the latest
 
     def measure(self, changes: Options) -> Measurement:
         began = time.monotonic()
@@ -133,7 +136,7 @@ def _show_progress(text: str) -> None:
 
 
 def _contents(path: Path) -> str | None:
-    """With its own line ends."""
+    """Return a file's text with its line endings as they are, or None if it cannot be read."""
     with contextlib.suppress(OSError, ValueError):
         return path.read_bytes().decode("utf-8-sig")
     return None
@@ -144,7 +147,7 @@ def _lines(text: str | None) -> list[str]:
 
 
 def _changed(text: str, changes: Options, model: TunedModel) -> str:
-    """Under the names that the file has for these options."""
+    """Return a model's TOML with these options changed, under the names that the file already uses for them."""
     if not changes:
         return text
     document = tomlkit.parse(text if text.endswith("\n") else f"{text}\n")

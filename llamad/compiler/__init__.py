@@ -1,1 +1,1 @@
-"""From one model's settings to its launch, with the checks that need the disk or the binary."""
+"""Compiles one model's settings into its launch, with the checks that need the disk or the binary."""

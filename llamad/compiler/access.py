@@ -22,7 +22,7 @@ class Missing(Invalid):
 
 @dataclass(frozen=True)
 class Account:
-    """With no uid, a throw-away user that owns nothing."""
+    """The user that a model runs as. With no uid, it is a throw-away user that owns nothing."""
 
     name: str | None = None
     uid: int | None = None
@@ -42,6 +42,7 @@ class Account:
         return cls(record.pw_name, record.pw_uid, gids, record.pw_dir)
 
     def may(self, path: str, status: os.stat_result, wanted: int) -> bool:
+        """Return whether this account has the `wanted` permission bits on a file, counting its ACL."""
         if self.uid == 0:
             return True
         if self.uid == status.st_uid:
@@ -57,7 +58,7 @@ class Account:
 
 
 def group_ids(names: list[str]) -> dict[str, int]:
-    """Those of the groups that exist."""
+    """Return the id of each of these groups that exists, by name."""
     found = {}
     for name in names:
         with contextlib.suppress(KeyError):
@@ -133,7 +134,7 @@ def describe(path: str, status: os.stat_result) -> str:
 
 
 def other_writer(path: str) -> str | None:
-    """A user besides root who could replace this file, which has no link in its path."""
+    """Return a user besides root who could replace this file, if there is one. The path must hold no symlink."""
     here = "/"
     for name in path.strip("/").split("/"):
         here = os.path.join(here, name)

@@ -1,4 +1,4 @@
-"""What compiling any kind of file takes: its account, its program, its sandbox, its cards and its problems."""
+"""The steps that every kind of server is compiled with: its account, program, sandbox, cards and problems."""
 
 import contextlib
 import os
@@ -29,15 +29,17 @@ from llamad.problems import Invalid
 
 @dataclass(frozen=True)
 class Facts:
-    """Of a llama-server's launch, for those who want to try it otherwise."""
+    """The details of a llama-server's launch that are needed to run it in another way, as `llamad tune` does."""
 
     build: Build
     program: Target
     options: dict[str, str]  # as the server gets them, by key
-    written: dict[str, str]  # how the model's own file spells each
+    written: dict[str, str]  # by key, the name that the model's own file uses for the option
 
 
 class Compilation:
+    """The work of compiling one model's file. Each kind of server has a subclass that implements `run`."""
+
     def __init__(self, config: ModelConfig, layout: Layout, probes: Probes, placements: Sequence[Placement]) -> None:
         self.config, self.layout, self.probes, self.placements = config, layout, probes, placements
         self.problems = list(config.problems)
@@ -87,7 +89,10 @@ class Compilation:
         raise NotImplementedError
 
     def refuse_all_but(self, names: Collection[str], what: str) -> None:
-        """Of the file's own settings and tables. Those in [defaults] are for the models."""
+        """Report each setting or table in the model's own file that is not in `names`.
+
+        Those in [defaults] are not reported, because they are meant for ordinary models.
+        """
         config = self.config
         own = {name: entry for name, entry in config.settings.items() if entry.source is config.source}
         tables = {"server": config.server, "env": config.env.values(), "service": config.service.values()}
@@ -123,10 +128,11 @@ class Compilation:
         )
 
     def find_program(self, binary: list[str] | None) -> None:
+        """Find the binary and its libraries, check that the model may use them, and set `self.command`."""
         search_path = self.layout.search_path
         try:
             path, *words = command_words(binary, search_path)
-        except Invalid:  # so that installing one is noticed
+        except Invalid:  # watch the PATH, so that a binary that is installed later is noticed
             self.files.inputs |= {folder: stamp_if_any(folder) for folder in search_path.split(":")}
             raise
         # By its real path, which is where it looks for its libraries.
@@ -149,4 +155,5 @@ class Compilation:
                     raise Invalid(message, "set `user`, or run llamad as an ordinary user")
 
     def program_under(self, pin: pinning.Pin) -> Target:
+        """Return the program as a probe would run it, with only the cards of this pin."""
         return self.sandboxes.probe(self.command, self.program_routes, pin)

@@ -8,6 +8,7 @@ from llamad.launch.launch import Sandbox
 
 
 def enter(sandbox: Sandbox, argv: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """Return the command, and the arguments for subprocess, that run `argv` with a sandbox's user and variables."""
     # The shell's own llama.cpp settings would override config.ini.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_"))}
     extra: dict[str, Any] = {"env": env | sandbox.env, "cwd": "/"}

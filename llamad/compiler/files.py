@@ -23,13 +23,16 @@ class Files:
         self.routes: list[FilePath] = []
         self.missing: list[str] = []
         self.inputs: dict[str, Stamp | None] = {}
-        self.stamps: dict[str, list[int]] = {}  # of what the server loads
+        self.stamps: dict[str, list[int]] = {}  # of the files that the server loads, by path
         self.secret_paths: list[str] = []
         self._home = home
         self._sandboxed = sandboxed
 
     def absolute(self, written: str, entry: Entry) -> str:
-        """A path as the user means it: `~` is the home of `user`, and the rest starts beside the TOML file."""
+        """Return the absolute path that the user means.
+
+        `~` is the home of `user`, and a relative path starts beside the TOML file.
+        """
         if not written or re.search(r"[\x00-\x1f\x7f]", written):
             raise Invalid(f"{shown(written)} is not a usable path", "write it on one line")
         if home := re.match(r"(~|\$HOME|\$\{HOME\})(?=/|$)", written):
@@ -57,6 +60,7 @@ class Files:
         return route, status
 
     def need(self, path: str, wanted: int = READ, *, folder_ok: bool = False, chosen_by: int = 0) -> FilePath:
+        """Check that the model's account has the `wanted` access to a file, and note the file for the sandbox."""
         route, status = self.locate(path, chosen_by)
         if stat.S_ISDIR(status.st_mode) and folder_ok:
             wanted |= SEARCH
@@ -89,7 +93,7 @@ class Files:
         return Invalid(message, ", or ".join(fixes))
 
     def need_gguf(self, path: str, kind: str) -> tuple[gguf.Header, ...]:
-        """The header of each shard."""
+        """Check that a GGUF file is of this kind and has all its shards, and return the header of each shard."""
         headers = [first := self._header(path)]
         if first.kind != kind:
             raise Invalid(f"{path} is {first.kind}, not {kind}", f"give it as {_PLACES[first.kind]}")
@@ -119,7 +123,7 @@ def _cached_header(path: str, _stamp: Stamp) -> gguf.Header:
 
 
 def mount_points(routes: list[FilePath]) -> list[str]:
-    """The file systems, besides the root one, that must be mounted before a start."""
+    """Return the file systems, besides the root one, that must be mounted before a start."""
     folders = {os.path.dirname(path) for route in routes for path in (route.real, *(at for at, _ in route.links))}
     points = set()
     for folder in folders:

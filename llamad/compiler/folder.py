@@ -1,4 +1,4 @@
-"""What concerns the models of a folder together."""
+"""Checks that concern all the models of a folder together."""
 
 import contextlib
 import os
@@ -14,7 +14,10 @@ from llamad.problems import Problem
 def clash_problems(
     wanted: list[ModelConfig], held: list[Launch], late: Sequence[ModelConfig] = ()
 ) -> dict[str, list[Problem]]:
-    """Ports and names that two models want. What is generated keeps them; then older files win, and `late` last."""
+    """Return, by model, a problem for each port or name that another model has.
+
+    The launches in `held` are already generated, and keep theirs. Then older files win, and `late` ones come last.
+    """
     configs = {config.name: config for config in [*sorted(wanted, key=_age), *late]}
     claims = {name: listener.claim(config) for name, config in configs.items()}
     refused = settle(claims, {launch.name: launch.claim for launch in held})

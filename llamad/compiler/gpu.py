@@ -50,7 +50,10 @@ def _why_cpu(card: Card, complaint: str | None) -> str:
 
 
 class Gpus:
-    """Call `resolve`, then `narrow` with the user's options, then `pin_for` with the cards that were chosen."""
+    """Works out which cards a model may use.
+
+    Call `resolve`, then `narrow` with the user's options, then `pin_for` with the cards that were chosen.
+    """
 
     def __init__(
         self, config: ModelConfig, probes: Probes, target: Callable[[Pin], Target], *, sandboxed: bool
@@ -68,6 +71,7 @@ class Gpus:
         self._backend_failed = self._cpu_was_asked = False
 
     def resolve(self) -> None:
+        """Find the cards that the binary can use, and apply the `gpu` setting to them."""
         wanted = self._config["gpu"]
         masks = [name for name in pinning.MASKS if name in self._config.env]
         if masks and wanted != "auto":
@@ -124,18 +128,18 @@ class Gpus:
         self.late = False
 
     def _vulkan_order(self, pin: Pin) -> list[Card]:
-        """As the loader lists them in the sandbox. A card with two drivers is there twice."""
+        """Return the cards in the order of the Vulkan loader in the sandbox. A card with two drivers appears twice."""
         by_address = {card.address: card for card in self._cards}
         rows = self._probes.output(replace(self._probe(pin), command=_VULKAN_LISTER), []).splitlines()
         return [by_address.get(address) or unlisted(name) for address, _, name in (row.partition(" ") for row in rows)]
 
     def _opens(self, card: Card) -> bool:
-        """Whether [service] lets the model open a card that is not its own."""
+        """Return whether [service] lets the model open a card that is not its own."""
         allowed = self._config.service["DeviceAllow"].value if "DeviceAllow" in self._config.service else []
         return not self._sandboxed or any(rule.split()[:1] in ([], ["char-drm"], [card.render]) for rule in allowed)
 
     def _confine(self, offers: list[Offer]) -> tuple[Pin, list[Offer]]:
-        """The pin, checked against what the binary lists under it."""
+        """Return the pin for these cards, and the cards as the binary lists them under it. Raises CardMissing."""
         indexes = {}
         if on_vulkan := [offer.card for offer in offers if offer.backend == VULKAN]:
             order = [card.id for card in self._vulkan_order(pinning.unmasked(offers))]
@@ -162,12 +166,12 @@ class Gpus:
         return pin, confined
 
     def add_remote(self, offers: list[Offer]) -> None:
-        """They come first in llama.cpp's split."""
+        """Add the cards of RPC workers. They go in front, because they come first in llama.cpp's split."""
         if offers:
             self.offers, self.why_cpu = offers + self.offers, None
 
     def narrow(self, options: Mapping[str, str], ran_on: int) -> None:
-        """`ran_on` is the rank of what it ran on last."""
+        """Keep only the cards that these options would use. `ran_on` is the rank of the cards that it last ran on."""
         is_auto = self._config["gpu"] == "auto"
         by_hand = not self.mapped or names_devices(options) or any(key in options for key in _COUNTING_OPTIONS)
         if "device" in options:
@@ -186,7 +190,10 @@ class Gpus:
             self._refuse_less_than(ran_on)
 
     def _refuse_less_than(self, ran_on: int) -> None:
-        """An integrated card in place of a discrete one is as much of a surprise as the CPU."""
+        """Raise CardMissing if the model would fall back to a lesser kind of device.
+
+        An integrated card in place of a discrete one is as much of a surprise as the CPU.
+        """
         have = rank([offer.card for offer in self.offers])
         broken = [card.fault for card in self._unready if rank([card]) > have > 0]
         if have < ran_on or broken or (self._backend_failed and not have):

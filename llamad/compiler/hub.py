@@ -1,4 +1,4 @@
-"""`hf`, as files in the shared cache or as the download that would bring them."""
+"""Resolves the `hf` setting to files in the shared cache, or to the download that would bring them."""
 
 from pathlib import Path
 
@@ -14,8 +14,11 @@ from llamad.llamacpp.requested import RequestedOption, RequestedOptions
 
 
 def resolve(entry: Entry, requested: RequestedOptions, files: Files, hub: Path) -> tuple[Wanted, str | None]:
-    """With the model's path, once it is here. It adds the companions that llama-server's -hf would."""
-    options = {}  # by the word in a companion's name
+    """Return the download that `hf` names, and the model's path if it has been downloaded.
+
+    This also adds to `requested` the companion files that llama-server's -hf would add.
+    """
+    options = {}  # by the word in a companion file's name, the option that takes the file
     is_refused = "mmproj-auto" in requested and not truth(requested["mmproj-auto"].value)
     if not (is_refused or requested.keys() & {"mmproj", "mmproj-url"}):
         options[PROJECTOR] = "mmproj"

@@ -1,4 +1,4 @@
-"""Whether a model keeps its contexts across a swap, and what a saved one is tied to."""
+"""Whether a model keeps its conversations across a swap, and what a saved conversation depends on."""
 
 from collections.abc import Mapping
 
@@ -44,7 +44,10 @@ def keeps_contexts(
 def context_key(
     config: ModelConfig, options: Mapping[str, str], env: Mapping[str, str], build: Build, demand: Demand | None
 ) -> str:
-    """Of the options. The files, the binary among them, are added as they were when the server started."""
+    """Return a digest of the options that a saved conversation depends on.
+
+    The files, the binary among them, are added to it later, as they were when the server started.
+    """
     # A model with two sets of RoPE factors picks one by the size of its context.
     is_sized = not demand or any(name.startswith("rope_factors_long") for name in demand.shape.tensors)
     telling = {

@@ -54,7 +54,7 @@ def clash_problem(config: ModelConfig, clash: Clash) -> Problem:
 
 
 def endpoint(config: ModelConfig, requested: RequestedOptions, layout: Layout, problems: list[Problem]) -> Endpoint:
-    """Call before the secrets are taken out of the requested options."""
+    """Return where the model listens. Call this before the secrets are taken out of the requested options."""
     tls = [requested[key] for key in ("ssl-key-file", "ssl-cert-file") if key in requested]
     if len(tls) == 1:
         fix = "set both ssl-key-file and ssl-cert-file"

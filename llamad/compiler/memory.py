@@ -1,4 +1,4 @@
-"""What a model asks of the ledger: its options and its cards, and what its earlier launches taught."""
+"""Builds a model's need for memory from its options, its cards and what its earlier launches showed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ _OTHER_OVERHEAD = 192 * MIB
 
 
 def files_digest(stamps: Mapping[str, list[int]], env: Mapping[str, str], workers: list[str]) -> str:
-    """What a launch taught about memory holds for as long as this stays the same."""
+    """Return a digest of the files, card masks and workers. What was learned about memory holds until it changes."""
     return digest(stamps, [env.get(mask) for mask in MASKS], workers)
 
 
@@ -34,7 +34,7 @@ def need_for(
 ) -> Need:
     cards = tuple(offer.card for offer in offers)
     fit = truth(options.get("fit"))
-    # Who sets one of these has asked for llama.cpp's own fitting.
+    # A user who sets one of these has asked for llama.cpp's own fitting.
     left_to_server = fit or "fit-target" in options or "fit-ctx" in options
     return Need(
         name,
@@ -51,7 +51,10 @@ def need_for(
 
 
 def with_measured_cache(demand: Demand, path: str, ask: Callable[[list[str]], str]) -> Demand:
-    """For an architecture whose cache llamad can only guess. Two sizes from llama-fit-params give a line."""
+    """Return the demand with its cache measured, for an architecture whose cache llamad can only guess.
+
+    llama-fit-params is asked about two contexts, and a straight line through its answers gives the rest.
+    """
     words = ["--model", path, "--fit-print", "on", "--device", "none", "--parallel", str(demand.streams)]
     words += [
         "--cache-type-k",
@@ -67,6 +70,6 @@ def with_measured_cache(demand: Demand, path: str, ask: Callable[[list[str]], st
     if small is None or large is None:
         return demand
     per_token = (large - small) / (high - low)
-    # It takes no --kv-unified, and what does not grow with the context is held for each slot.
+    # llama-fit-params takes no --kv-unified, and what does not grow with the context is held for each slot.
     fixed = max(int(small - per_token * low), 0) * demand.slots // demand.streams
     return replace(demand, measured_cache=(fixed, per_token))

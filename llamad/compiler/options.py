@@ -22,7 +22,7 @@ _SETTINGS_OF_THE_PROCESS = (
 
 
 def defaults(config: ModelConfig, requested: RequestedOptions, build: Build, header: Header | None) -> RequestedOptions:
-    """Where the build has the option and the user has not set it."""
+    """Return llamad's default for each option that the build has and the user has not set."""
     asked = {key: entry.value for name, entry in config.env.items() if (key := build.variables.get(name))}
     asked |= {key: option.value for key, option in requested.items()}
 
@@ -51,7 +51,7 @@ def defaults(config: ModelConfig, requested: RequestedOptions, build: Build, hea
 
 
 def turn_on_draft(requested: RequestedOptions, build: Build, draft_type: str) -> None:
-    """Newer builds load a draft model and leave it unused unless they are told its type."""
+    """Set `spec-type` for a draft model. Newer builds load one and leave it unused unless they are told its type."""
     draft = requested.get("model-draft") or requested.get("hf-repo-draft")
     types = drift.speculation_types(requested)
     chosen = any(name == "none" or name.startswith("draft-") for name in types)
@@ -71,7 +71,10 @@ def listening(endpoint: Endpoint) -> dict[str, str]:
 
 
 def environment_problems(config: ModelConfig, requested: RequestedOptions, build: Build) -> list[Problem]:
-    """A variable beats config.ini but loses to the command line, so a clash would differ from build to build."""
+    """Return a problem for each variable under [env] that clashes with an option.
+
+    A variable beats config.ini but loses to the command line, so a clash would differ from build to build.
+    """
     problems = []
     for name, entry in config.env.items():
         key = build.variables.get(name, "")

@@ -42,6 +42,8 @@ class Inconclusive(Invalid):
 
 @dataclass(frozen=True)
 class Target:
+    """A program to probe, and the sandbox to run it in."""
+
     command: list[str]
     sandbox: Sandbox
     stamps: list[Any]  # of every file that could change the answer
@@ -64,7 +66,7 @@ class _Answer:
 
 
 class Probes:
-    """Remembers each good answer for as long as the files behind it stay the same."""
+    """Runs probes, and remembers each good answer for as long as the files behind it stay the same."""
 
     def __init__(self, enter: Enter, cache: Path | None = None) -> None:
         self._enter = enter
@@ -86,7 +88,10 @@ class Probes:
         return self._builds[answer]
 
     def devices(self, target: Target) -> tuple[list[Device], str | None]:
-        """And what a backend complained of. That answer is not remembered: a driver may only be late."""
+        """Return the devices that the binary lists, and a backend's complaint if there was one.
+
+        An answer with a complaint is not remembered, because the driver may only be late.
+        """
         words = ["-d", "?"] if target.is_worker else ["--list-devices"]  # a worker lists them only as it fails
         answer = self._ask(target, words, keep=lambda answer: not answer.complaint())
         devices = parse_devices(answer.out)
@@ -104,7 +109,7 @@ class Probes:
         return build
 
     def remote_devices(self, target: Target, worker: str) -> tuple[list[Device], str]:
-        """With the memory that each has free now, and else why there are none."""
+        """Return a worker's devices with the memory that each has free now, and the errors in case it has none."""
         answer = self._run(target.sandbox, [*target.command, "--rpc", worker, "--list-devices"])
         return [device for device in parse_devices(answer.out, free=True) if device.backend == "RPC"], answer.err
 
@@ -112,7 +117,10 @@ class Probes:
         return self._ask(target, words).out
 
     def dry_run(self, target: Target, build: Build, arguments: list[Argument]) -> list[Problem]:
-        """llama-server stops at its first bad argument, so drop that one and ask again."""
+        """Return a problem for each argument that the binary refuses.
+
+        llama-server stops at its first bad argument, so this drops that one and asks again.
+        """
         problems = []
         while arguments:
             answer = self._ask(target, [*(word for item in arguments for word in item.words), "--version"])
@@ -155,7 +163,7 @@ class Probes:
         # On its input, because a daemon-reload at the wrong moment changes each $ in a transient unit's command.
         script = f"set -- {shlex.join(command)}\n{script}\n"
         argv, extra = self._enter(sandbox, ["/bin/sh"])
-        # It ends a wrapper's children too. Python's own timeout does not, and polls in steps of up to 50 ms.
+        # `timeout` ends a wrapper's children too. Python's own timeout does not, and polls in steps of up to 50 ms.
         argv, began = ["timeout", "-s", "KILL", str(TIME_LIMIT), *argv], time.monotonic()
         try:
             # Not pipes, so that LimitFSIZE bounds a flood. Not on a disk, which may be full.

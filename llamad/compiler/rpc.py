@@ -1,4 +1,4 @@
-"""A model's workers as cards. One that is in use answers nobody else, so this goes by what each said last."""
+"""Treats a model's RPC workers as cards. A worker in use answers nobody else, so its last answer is used."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from llamad.writing import write
 
 
 def needs_workers(argument: Argument) -> bool:
-    """llama-server could not even parse it without calling them."""
+    """Return whether llama-server would have to call the workers just to parse this argument."""
     names_one = any(re.search(r"(^|[,=])RPC[\d\[]", word) for word in argument.words)
     return argument.key == "rpc" or names_one
 
@@ -28,6 +28,7 @@ def recorded(worker: str, layout: Layout) -> list[Device]:
 
 
 def unknown(workers: list[str], layout: Layout) -> list[str]:
+    """Return the workers whose devices have not been recorded yet."""
     return [worker for worker in workers if not recorded(worker, layout)]
 
 
@@ -38,7 +39,7 @@ def offers(workers: list[str], layout: Layout) -> list[Offer]:
         for index, device in enumerate(devices):
             name = worker + f" #{index}" * (len(devices) > 1)
             card = Card(REMOTE, "", f"worker {name}", uuid=f"{worker}#{index}", total=device.total)
-            # llama-server counts on through all workers, and each was asked alone.
+            # llama-server numbers the devices of all workers in one sequence, but each worker was asked alone.
             found.append(Offer(card, device.backend, re.sub(r"^RPC\d+", f"RPC{len(found)}", device.name)))
     return found
 

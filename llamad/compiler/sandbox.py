@@ -39,7 +39,7 @@ class Sandboxes:
         return Sandbox(user, self.env | pin.env, masks, binds, pin.devices, _groups(pin.devices), self.service)
 
     def _loses_apostrophes(self) -> bool:
-        """Some versions of systemd, such as 257, do so in silence. Only root can try it."""
+        """Return whether systemd silently drops a ' from a bound path, as 257 does. Only root can test that."""
         trial = Target(["/bin/ls"], Sandbox(binds=[("/bin/sh", "/tmp/it's", False)]), [])
         return os.geteuid() == 0 and not self.probes.output(trial, ["/tmp/it's"])
 
@@ -58,7 +58,7 @@ class Sandboxes:
 
 
 def _groups(devices: list[str]) -> list[str]:
-    """A desktop login opens the nodes through an ACL. A service needs the groups that own them."""
+    """Return the groups that a service needs to open these device nodes. A desktop login has an ACL instead."""
     if not devices:
         return []
     owners = {os.stat(node).st_gid for node in devices if node.startswith("/") and os.path.exists(node)} - {0}

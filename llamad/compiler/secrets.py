@@ -20,7 +20,7 @@ _COMMENT = re.compile(r"(?:^|\s)#")
 class Secrets:
     credentials: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
-    client_keys: list[str] | None = None  # None if it needs none, and empty if none is valid
+    client_keys: list[str] | None = None  # None if clients need no key, and empty if no key is valid
 
 
 def _is_secret(entry: Entry) -> bool:
@@ -32,13 +32,14 @@ def plain_env(config: ModelConfig) -> dict[str, str]:
 
 
 def names_keys(config: ModelConfig) -> bool:
-    """Whether clients need a key for this model, in any of the ways to say so."""
+    """Return whether clients need a key for this model, in any of the ways to set one."""
     is_inline = any(plain_name(entry.key) in ("api-key", "LLAMA-API-KEY") for entry in config.server)
     has_file = "api-key-file" in config.settings.keys() | config.refused
     return bool(has_file or is_inline or "LLAMA_API_KEY" in config.env)
 
 
 def take_secrets(config: ModelConfig, requested: RequestedOptions, files: Files, problems: list[Problem]) -> Secrets:
+    """Remove the secrets from `requested`, and return them with those from [env] and the key files."""
     secrets = Secrets()
     inline = {name: entry for name, entry in config.env.items() if _is_secret(entry)}
     for key, variable in (("api-key", "LLAMA_API_KEY"), ("hf-token", "HF_TOKEN")):

@@ -75,7 +75,7 @@ def _variant(table: Entry, config: ModelConfig, problems: list[Problem]) -> dict
 @dataclass(frozen=True)
 class GatewaySettings:
     listen: list[Endpoint]
-    keys: list[str] = field(default_factory=list)  # as digests
+    keys: list[str] = field(default_factory=list)  # digests of the keys, not the keys themselves
     allow_anonymous: bool = False
     allow_origins: list[str] = field(default_factory=list)
     allow_changes: bool = False
@@ -83,7 +83,10 @@ class GatewaySettings:
 
 
 def gateway_settings(host: HostConfig, problems: list[Problem]) -> GatewaySettings:
-    """Blocks on the disk. With a key file that cannot be read, no key is valid: that opens nothing."""
+    """Return the gateway's settings. This blocks on the disk.
+
+    If the key file cannot be read, no key is valid, so that the fault lets nobody in.
+    """
     files, keys = Files(Account(), None, sandboxed=False), []
     listen = [Endpoint(address, port) for address, port in host["listen"]]
     if entry := host.settings.get("api-key-file"):

@@ -13,7 +13,7 @@ from llamad.config.source import Entry, Source
 from llamad.problems import Problem, did_you_mean
 
 HOST_FILE = "llamad.toml"
-# What a unit's instance, a folder and a socket's path can all hold without escapes.
+# A unit's instance name, a folder's name and a socket's path can all hold such a name without escapes.
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 NAME_RULE = "up to 64 letters, digits, `.`, `_` and `-`, with a letter or digit first"
 
@@ -31,7 +31,10 @@ def name_problem(path: Path) -> Problem | None:
 
 
 def list_models(folder: Path) -> tuple[dict[str, Path], list[Problem]]:
-    """Model files by name, and a problem for each misnamed one. Raises OSError if the folder is unreadable."""
+    """Return the model files by name, and a problem for each misnamed one.
+
+    Raises OSError if the folder cannot be read.
+    """
     models, problems = {}, []
     for file_name in sorted(os.listdir(folder)):
         # Editors' and dpkg's leftovers start with a dot or #, or end in something else.
@@ -47,9 +50,11 @@ def list_models(folder: Path) -> tuple[dict[str, Path], list[Problem]]:
 
 @dataclass(frozen=True)
 class HostConfig:
+    """The contents of llamad.toml: the defaults for every model, and the machine's own settings."""
+
     source: Source
     defaults: Layer
-    settings: dict[str, Entry]  # of the other tables, whose names all differ
+    settings: dict[str, Entry]  # from every table but [defaults]; no two of those tables share a setting's name
     problems: list[Problem]
 
     def __getitem__(self, name: str) -> Any:

@@ -32,7 +32,7 @@ def _require(condition: object) -> None:
 
 
 def truth(value: object) -> bool | None:
-    """What a value means as a switch, or None when it is no kind of yes or no."""
+    """Return what a value means as a switch, or None if it means neither yes nor no."""
     return _TRUTH.get(str(value).lower())
 
 
@@ -111,7 +111,7 @@ def _repository(value: Any) -> str:
 
 
 def _workers(value: Any) -> list[str]:
-    """llama.cpp's RPC takes no IPv6."""
+    """Parse a list of HOST:PORT. IPv6 is refused, because llama.cpp's RPC does not support it."""
     workers = [part.strip() for item in _texts(value) for part in item.split(",")]
     matches = [re.fullmatch(r"\w[\w.-]{0,200}:(\d{1,5})", worker, re.ASCII) for worker in workers]
     _require(all(match and 0 < int(match[1]) < 65536 for match in matches))
@@ -120,7 +120,7 @@ def _workers(value: Any) -> list[str]:
 
 
 def _networks(value: Any) -> list[str]:
-    """Strict, since 192.168.1.5/24 could mean one machine or all."""
+    """Parse a list of IPv4 networks. 192.168.1.5/24 is refused, since it could mean one machine or all."""
     parts = [part.strip() for item in _texts(value) for part in item.split(",")]
     return [str(ipaddress.IPv4Network("127.0.0.1" if part == "localhost" else part)) for part in parts]
 

@@ -19,7 +19,7 @@ def plain_name(key: str) -> str:
 
 @dataclass
 class Layer:
-    """What one file says about a model. Only entries that passed their check are in it."""
+    """The settings that one file gives a model. It holds only the entries that passed their check."""
 
     text: str = ""
     settings: dict[str, Entry] = field(default_factory=dict)
@@ -109,11 +109,13 @@ class Layer:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """One model's settings: its own file, laid over [defaults]."""
+
     name: str
     source: Source
     defaults_text: str
     settings: dict[str, Entry]
-    server: list[Entry]  # those of [defaults] first
+    server: list[Entry]  # the entries from [defaults] come first
     env: dict[str, Entry]
     service: dict[str, Entry]
     variants: list[Entry]
@@ -129,7 +131,7 @@ class ModelConfig:
         if own.settings.keys() & _SOURCES:
             inherited = {key: entry for key, entry in inherited.items() if key not in _SOURCES}
         remote_key = None
-        if "url" in own.settings:  # its own key is for that server, and those of [defaults] stay what clients send
+        if "url" in own.settings:  # its own key is for the remote server; clients still send those of [defaults]
             remote_key = own.settings.pop("api-key-file", None)
             inherited.pop("port", None)
         return cls(
@@ -151,7 +153,7 @@ class ModelConfig:
         return value_of(MODEL[name], self.settings)
 
     def entry(self, name: str) -> Entry:
-        """Where a setting stands; for one that is not set, just the file."""
+        """Return a setting's entry. For a setting that is not set, the entry points only at the file."""
         return self.settings.get(name) or Entry(self.source, (name,), None)
 
 

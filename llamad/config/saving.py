@@ -9,13 +9,13 @@ from llamad.problems import URL_PASSWORD
 
 
 def mode_for(text: str) -> int:
-    """Of a new TOML file."""
+    """Return the mode for a new TOML file, which is private if the text holds a secret."""
     keys = [line.partition("=")[0].strip(" \t\"'") for line in text.splitlines() if "=" in line]
     return 0o600 if any(map(SECRET_NAME.search, keys)) or URL_PASSWORD.search(text) else 0o644
 
 
 def save(target: Path, data: bytes) -> None:
-    """In one step, with the owner and mode that it had: it may hold a key. A symlink stays a symlink."""
+    """Replace a file in one step. It keeps its owner and mode, since it may hold a key, and a symlink stays one."""
     target = target.resolve()
     status = target.stat() if target.exists() else None
     with tempfile.NamedTemporaryFile(dir=target.parent, prefix=".llamad-edit-", delete=False) as file:

@@ -52,7 +52,7 @@ def text_in(file: BinaryIO, name: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """The text of a small file that a user wrote."""
+    """Return the text of a small file that a user wrote."""
     try:
         # Not blocking, so that a pipe in the folder cannot hang the reader.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
@@ -74,7 +74,7 @@ class Source:
 
     @classmethod
     def read(cls, path: Path, known: "Source | None" = None) -> "Source":
-        """Returns `known` itself while the file still has that text."""
+        """Read and parse a file. If it still has the text of `known`, return `known` itself."""
         try:
             text = read_text(path)
             return known if known and text and known.text == text else cls.parse(path, text)
@@ -127,7 +127,7 @@ class Source:
         return self._rows[line - 1].strip()[:200]
 
     def _excerpt(self, line: int) -> str:
-        """A line as it may be shown: people paste these reports, so keys are left out."""
+        """Return a line of the file with its secrets hidden, because people paste these reports."""
         text = self._line_text(line)
         key = re.split(r"[\s=:]", text, maxsplit=1)[0]
         return f"{key} = …" if SECRET_NAME.search(key.strip("\"'")) else without_passwords(text)

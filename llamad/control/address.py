@@ -23,6 +23,6 @@ def user_runtime() -> str:
 
 
 def candidates() -> list[str]:
-    """A user's own `llamad run` comes before the system's daemon."""
+    """Return the sockets to try, in order. A user's own `llamad run` comes before the system's daemon."""
     folders = [user_runtime(), f"{user_state()}/run", SYSTEM_RUNTIME]
     return [os.path.join(folder, SOCKET) for folder in dict.fromkeys(folders)]

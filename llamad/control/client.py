@@ -51,7 +51,7 @@ class Client:
         self._socket.settimeout(timeout)
 
     def hang_up(self) -> None:
-        """From another thread, to end a stream."""
+        """Close the connection from another thread, to end a stream."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -65,7 +65,7 @@ class Client:
         return next(self._replies({"method": f"{self._interface}.{method}", "parameters": parameters}))
 
     def tell(self, method: str, **parameters: Any) -> None:
-        """A call that gets no reply. Raises OSError."""
+        """Make a call that gets no reply. Raises OSError."""
         call = {"method": f"{self._interface}.{method}", "parameters": parameters, "oneway": True}
         self._socket.sendall(json.dumps(call).encode() + b"\0")
 

@@ -6,19 +6,20 @@ from typing import Any, NotRequired, TypedDict
 from llamad.control.types import RequestRecord
 
 LEASES = "io.llamad.leases"
-# Forward freely; do so, and give the lease back at the first idle moment; let no new request in, and give it back.
+# The modes of a lease. OPEN: forward freely. RECALL: do so, but give the lease back at the first idle moment.
+# DRAIN: let no new request in, and give the lease back.
 OPEN, RECALL, DRAIN = "open", "recall", "drain"
 MOVED = "model_moved"  # the code of a denial, for a model that has got a `url`
 
 
 def key_digest(key: bytes) -> str:
-    """A gateway holds no key that its clients send, only these."""
+    """Return the digest of a key. A gateway holds only digests of the keys that its clients send."""
     return hashlib.sha256(key).hexdigest()
 
 
 class Remote(TypedDict):
     url: str
-    name: str  # there
+    name: str  # the model's name on that server
     key: str | None
 
 

@@ -10,7 +10,7 @@ UNKNOWN = "-"
 
 
 def printable(text: str) -> str:
-    """Names and log lines must not reach a terminal as escape codes."""
+    """Escape unprintable characters, so that names and log lines cannot reach a terminal as escape codes."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -52,7 +52,7 @@ def gpu_index(gpu: GpuStatus) -> str:
 
 
 def sensors(gpu: GpuStatus) -> tuple[str, str, str]:
-    """Load, power and temperature."""
+    """Return a card's load, power and temperature as text."""
     load, watts, cap, heat = (
         UNKNOWN if value is None else f"{value:.0f}"
         for value in (gpu["load_percent"], gpu["watts"], gpu["watts_cap"], gpu["celsius"])
@@ -75,7 +75,7 @@ def cards(model: ModelStatus, status: Status) -> str:
 
 
 def layers(model: ModelStatus) -> str:
-    """On the GPU, out of all."""
+    """Return how many of a model's layers are on the GPU, out of all of them."""
     return f"{count(model['gpu_layers'])}/{model['layers']}" if model["layers"] else UNKNOWN
 
 
@@ -103,7 +103,7 @@ def problems(status: Status) -> list[str]:
 
 
 def notes(status: Status) -> list[str]:
-    """What is under way or due, and is no problem."""
+    """Return a line for each thing that is under way or due, and is not a problem."""
     found = ["paused: no model runs, and requests get 503, until `llamad resume`"] * status["paused"]
     found += map(progress, status["downloads"])
     for model in status["models"]:

@@ -67,7 +67,10 @@ class Exchange:
             raise Refusal(502, message) from None
 
     def _forward(self, target: bytes, key: bytes | None) -> None:
-        """A server that has just crashed is back, or its lease is gone, within moments."""
+        """Forward the request to a model on this machine, and retry if its server is not there.
+
+        A server that has just crashed is back, or its lease is gone, within moments.
+        """
         body = self._request.body = routing.rewritten(self._request, self._route)  # so that only one copy waits
         model, failing_for, sends = self._route["model"], 0.0, 0
         while True:

@@ -21,17 +21,23 @@ _ASK_FOR_KEY = b'WWW-Authenticate: Basic realm="llamad", charset="UTF-8"\r\n'
 
 
 class Pass(NamedTuple):
+    """The key that an admitted request sent, and the CORS headers for its reply."""
+
     key: bytes | None
     digest: str
     cors: bytes  # headers for the reply
 
 
 def holds(digest: str, allowed: Iterable[str]) -> bool:
+    """Return whether a digest is among the allowed ones, comparing them all in constant time."""
     return bool(sum(hmac.compare_digest(digest, other) for other in allowed))
 
 
 def _key(request: Request) -> tuple[bytes | None, bool]:
-    """And whether a browser sends it by itself, which proves nothing about the page that asked."""
+    """Return a request's API key, and whether a browser would send it by itself.
+
+    A key that a browser sends by itself proves nothing about the page that asked.
+    """
     scheme, _, value = request.headers.get(b"authorization", b"").partition(b" ")
     if scheme.lower() == b"bearer":
         return value.strip(), False
@@ -61,7 +67,10 @@ def _is_loopback(name: str) -> bool:
 
 
 def _is_ours(host: str, table: Table) -> bool:
-    """A foreign page can point a name of its own at this machine, and is then no foreign origin to the browser."""
+    """Return whether a Host header names this machine or an allowed origin.
+
+    A foreign page can point a name of its own at this machine, and is then no foreign origin to the browser.
+    """
     name, own = _name(host), os.uname().nodename.lower()
     if not name or _address(name) or _is_loopback(name) or name in (own, f"{own}.local", "host.docker.internal"):
         return True
@@ -76,7 +85,10 @@ def _is_welcome(origin: str, host: str, table: Table) -> bool:
 
 
 def admit(request: Request, address: str, table: Table, model_keys: list[str]) -> Pass:
-    """Before the body is read. A model's own key gets this far, and `admit_to` then checks that it is that model's."""
+    """Check a request's key and origin before its body is read. Raises Refusal.
+
+    Any model's own key passes here, and `admit_to` then checks that it is the key of the model that is asked for.
+    """
     headers, (key, is_ambient) = request.headers, _key(request)
     digest = key_digest(key) if key and (table["keys"] or model_keys) else ""
     is_valid = bool(digest) and holds(digest, [*table["keys"], *model_keys])
@@ -108,7 +120,10 @@ def _need_gateway_key(request: Request, found: Pass, address: str, table: Table)
 
 
 def admit_to(request: Request, found: Pass, address: str, table: Table, model: str, keys: list[str]) -> None:
-    """With no keys of its own, or for the gateway's own routes, the gateway's rule holds."""
+    """Check that a request may use this model. Raises Refusal.
+
+    For a model with no keys of its own, and for the gateway's own routes, the gateway's rule holds.
+    """
     if not keys:
         _need_gateway_key(request, found, address, table)
     elif not holds(found.digest, keys):

@@ -14,7 +14,7 @@ _REPORT_SECONDS = 0.2
 
 
 def keep_linked(path: str, leases: HeldLeases) -> None:
-    """For ever, on a thread."""
+    """Follow the daemon's orders and report to it, reconnecting for ever. Run this on a thread."""
     while True:
         session, ended = uuid.uuid4().hex, threading.Event()
         reporter = threading.Thread(target=_report, args=(path, leases, session, ended), daemon=True)

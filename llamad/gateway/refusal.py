@@ -12,7 +12,7 @@ class Refusal(Exception):
         self.headers = headers + b"Retry-After: 5\r\n" * (status == 429)
 
     def body(self) -> bytes:
-        """OpenAI's shape, with the one more field that Anthropic's has."""
+        """Return the error as JSON in OpenAI's shape, with the one extra field that Anthropic's has."""
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         error = {"message": str(self), "type": kind, "param": None, "code": self.code}
         return json.dumps({"type": "error", "error": error}).encode()

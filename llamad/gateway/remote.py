@@ -15,7 +15,7 @@ from llamad.gateway.refusal import Refusal
 from llamad.gateway.wire import Bytes, Request
 
 _CONNECT_SECONDS = 5
-# Any other could hold the client's key or its cookies.
+# Any other header could hold the client's key or its cookies.
 _PASSED = frozenset(b"content-type accept user-agent anthropic-version anthropic-beta openai-beta via".split())
 _SALT = secrets.token_bytes(16)
 

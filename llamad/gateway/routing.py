@@ -27,7 +27,10 @@ def _is_multipart(request: Request) -> bool:
 
 
 def _from_json(text: Bytes, take: Callable[[dict[str, Any]], T]) -> T:
-    """A parse stalls every stream and can take 25 times the text's size, so it is bounded, and one runs at a time."""
+    """Parse a JSON body, and return what `take` picks from it.
+
+    A parse stalls every stream and can take 25 times the text's size, so it is bounded, and one runs at a time.
+    """
     if len(text) > MAX_VALUES and sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise Refusal(413, f"the body has more commas and brackets than the limit of {MAX_VALUES:,}")
     with _PARSING:
@@ -43,7 +46,7 @@ def _model_in(text: Bytes) -> str | None:
 
 
 def model_named(request: Request) -> str | None:
-    """In the body, or else in the query."""
+    """Return the model that a request names in its body, or else in its query."""
     body, name = request.body, None
     if body and _is_multipart(request):
         name = _form_field(request)
@@ -53,9 +56,10 @@ def model_named(request: Request) -> str | None:
 
 
 def _on_top_level(body: Bytes, at: int) -> str | None:
-    """Parsing a long conversation would take longer than all the rest, so only the shorter side of the key is parsed.
+    """Return the value of the "model" key at this offset, or None unless it is a key of the body itself.
 
-    That side makes a whole object only if the key is the body's own, and not one of an object inside it.
+    Parsing a long conversation would take longer than all the rest, so only the shorter side of the key is parsed. That
+    side makes a whole object only if the key is the body's own, and not one of an object inside it.
     """
     if body[at - 1 : at] == b"\\" or not (plain := _PLAIN_VALUE.match(body, at + len(_KEY))):
         return None
@@ -97,7 +101,7 @@ def _form_field(request: Request) -> str | None:
 
 
 def find(name: str | None, routes: dict[str, Route]) -> Route:
-    """With only one model, a request need not name it."""
+    """Return the route of this name, or raise Refusal. With only one model, a request need not name it."""
     if name in routes:
         return routes[name]
     models = {route["model"] for route in routes.values()}
@@ -113,7 +117,10 @@ def find(name: str | None, routes: dict[str, Route]) -> Route:
 
 
 def rewritten(request: Request, route: Route) -> Bytes:
-    """Fields are dropped first, so one that is both dropped and given a default is forced."""
+    """Return a request's body with the route's `drop` and `defaults` applied.
+
+    Fields are dropped first, so one that is both dropped and given a default is forced.
+    """
     if not ((route["defaults"] or route["drop"]) and request.body) or _is_multipart(request):
         return request.body
 
@@ -126,7 +133,7 @@ def rewritten(request: Request, route: Route) -> Bytes:
 
 
 def renamed(request: Request, route: Route, name: str) -> Bytes:
-    """Rewritten, and with the name that another server knows the model by."""
+    """Return the body as `rewritten` does, but with the name that another server knows the model by."""
     if _is_multipart(request):
         return _FORM_VALUE.sub(lambda field: field[1] + name.encode(), request.body, count=1)
     if request.body and model_named(request) != name:

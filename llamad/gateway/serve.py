@@ -1,4 +1,4 @@
-"""The requests of one connection, in turn: the gateway's own routes, and the way to a model for the rest."""
+"""Serves a connection's requests in turn. It answers the gateway's own routes, and sends the rest to a model."""
 
 import json
 import re
@@ -23,7 +23,7 @@ class Gateway:
     def __init__(self, leases: HeldLeases, control_socket: str) -> None:
         self._leases, self._control_socket = leases, control_socket
         self.retiring = threading.Event()  # each connection gets one more request
-        self.stopping = threading.Event()  # and an idle one is closed
+        self.stopping = threading.Event()  # as with `retiring`, and an idle connection is closed too
 
     def serve(self, wire: Wire) -> None:
         try:
@@ -35,7 +35,7 @@ class Gateway:
             wire.close()
 
     def _one(self, wire: Wire) -> bool:
-        """Says whether another request may follow."""
+        """Serve one request, and return whether another may follow on this connection."""
         request, reply = None, Reply(wire, b"")
         try:
             request = wire.read_head(self.stopping)
@@ -93,7 +93,10 @@ class Gateway:
         reply.complete = True
 
     def _own_route(self, request: Request, reply: Reply, routes: dict[str, Route]) -> bool:
-        """None of these loads a model."""
+        """Answer a request if it is for one of the gateway's own routes, and return whether it was.
+
+        None loads a model.
+        """
         path = request.path.removeprefix("/v1").rstrip("/")
         listed = [route for route in routes.values() if route["listed"]]
         if path == "/health":

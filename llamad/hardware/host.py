@@ -39,14 +39,14 @@ def memory() -> Memory:
 
 
 def process_memory(pid: int) -> ProcessMemory | None:
-    """psutil has no VmLck."""
+    """Return a process's memory, or None if it has ended. This reads /proc, because psutil has no VmLck."""
     if "VmRSS" not in (sizes := _sizes(f"/proc/{pid}/status")):
         return None
     return ProcessMemory(sizes["VmRSS"], sizes["VmLck"], sizes["RssAnon"] + min(sizes["VmLck"], sizes["RssFile"]))
 
 
 def bytes_taken_in(pid: int) -> int:
-    """A file is either mapped or read."""
+    """Return how many bytes of files a process has loaded, whether it maps them or reads them."""
     read = re.search(r"rchar: (\d+)", text(Path(f"/proc/{pid}/io")))
     return max(_sizes(f"/proc/{pid}/status").get("RssFile", 0), int(read[1]) if read else 0)
 
@@ -57,7 +57,7 @@ class CpuMeter:
         self._percent: float | None = None
 
     def percent(self) -> float | None:
-        """Since the reading before, unless that was long ago."""
+        """Return the CPU load since the previous reading, or None if that was long ago."""
         age = time.monotonic() - self._at
         if age > 0.3:
             self._at, found = time.monotonic(), psutil.cpu_percent()
@@ -66,7 +66,7 @@ class CpuMeter:
 
 
 def locked_memory(pid: int) -> tuple[int | None, float]:
-    """Locked bytes, and the limit on them, which is 0 when there is none."""
+    """Return a process's locked bytes, and the limit on them, which is 0 when there is none."""
     limit = re.search(r"Max locked memory\s+(\d+)", text(Path(f"/proc/{pid}/limits")))
     found = process_memory(pid)
     return found.locked if found else None, int(limit[1]) if limit else 0
@@ -74,6 +74,8 @@ def locked_memory(pid: int) -> tuple[int | None, float]:
 
 @dataclass(frozen=True)
 class Activity:
+    """A snapshot of a process's counters. Comparing two shows whether it did any work in between."""
+
     cpu_seconds: float = 0
     # Page faults, disk traffic, and time on an AMD or Intel GPU. They move only when there is work.
     counters: tuple[object, ...] = ()

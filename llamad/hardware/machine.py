@@ -28,12 +28,15 @@ class Machine:
         self._energy: dict[str, tuple[float, int]] = {}
 
     def state(self) -> object:
-        """Changes when a card or a driver comes or goes."""
+        """Return a value that changes when a card or a driver comes or goes."""
         patterns = ("dev/nvidia*", "dev/kfd", "dev/dxg", "dev/dri/renderD*", "sys/bus/pci/devices/*")
         return sorted(str(path) for pattern in patterns for path in self.sysfs.root.glob(pattern))
 
     def cards(self, *, wake: bool = False) -> list[Card]:
-        """In PCI order. Without `wake`, an NVIDIA card that has slept all along has only its address and name."""
+        """Return the cards in PCI order.
+
+        Without `wake`, an NVIDIA card that has been asleep all along has only its address and name.
+        """
         with self._lock:
             state = self.state()
             if state != self._state or any(card.fault for card in self._cards):
@@ -64,7 +67,11 @@ class Machine:
         return replace(card, fault=self.fault or f"{card.label} does not answer; check `nvidia-smi`")
 
     def read(self, cards: list[Card], pids: Collection[int], *, sensors: bool = True) -> dict[str, Reading]:
-        """Of AMD and Intel cards, only these processes' memory is known. Without sensors, nothing is reused."""
+        """Return a reading for each card, by its id.
+
+        On AMD and Intel cards, memory by process is known only for `pids`. Without `sensors`, no earlier reading is
+        reused.
+        """
         now, usable = time.monotonic(), [card for card in cards if not card.fault]
         asleep = {card.id for card in usable if self.sysfs.asleep(card.address)}
         found = {card.id: last for card in usable if sensors and (last := self._recent(card, pids, now))}
@@ -85,14 +92,14 @@ class Machine:
         return {card.id: Reading() for card in cards} | found | fresh | sleeping
 
     def _recent(self, card: Card, pids: Collection[int], now: float) -> Reading | None:
-        """The last reading of an unused card that could fall asleep if it were left alone."""
+        """Return the last reading of an unused card that could fall asleep if it were left alone."""
         then, reading = self._readings.get(card.id, (0, None))
         if not reading or reading.load or reading.by_process.keys() & pids or now - then > _QUIET_SECONDS:
             return None
         return reading if self.sysfs.may_sleep(card.address) else None
 
     def forget_readings(self) -> None:
-        """A model has come or gone."""
+        """Drop the remembered readings. Call this when a model has started or stopped."""
         self._readings = {}
 
     def _with_sensors(self, card: Card, reading: Reading, now: float) -> Reading:
@@ -113,7 +120,7 @@ class Machine:
         return replace(reading, load=found.get("gpu_busy_percent"), watts=watts, watts_cap=cap, celsius=celsius)
 
     def works_for(self, pid: int) -> bool:
-        """Whether an NVIDIA card on which this process holds memory is computing. NVML cannot say for whom."""
+        """Return whether an NVIDIA card on which this process holds memory is computing. NVML cannot say for whom."""
         readings = self.read([card for card in self.cards() if card.vendor == NVIDIA], [pid]).values()
         return any(reading.load and pid in reading.by_process for reading in readings)
 

@@ -15,7 +15,7 @@ from llamad.problems import Invalid
 
 @contextlib.contextmanager
 def _nvml() -> Iterator[Any]:
-    """Opening it wakes no card. Getting a card's handle does."""
+    """Open NVML for the length of the block. Opening it wakes no card, but getting a card's handle does."""
     import pynvml
 
     try:
@@ -45,7 +45,10 @@ def present() -> bool:
 
 
 def cards(addresses: list[str] | None) -> list[Card]:
-    """Those at these addresses that answer, or all. Raises Invalid when the driver is missing or broken."""
+    """Return the cards that answer, either at these addresses or, with None, anywhere.
+
+    Raises Invalid when the driver is missing or broken.
+    """
     found = []
     with _nvml() as nvml:
         for key in range(nvml.nvmlDeviceGetCount()) if addresses is None else addresses:
@@ -100,6 +103,9 @@ def _read(nvml: Any, handle: Any, sensors: bool) -> Reading:
 
 
 def create_nodes() -> None:
-    """CUDA makes its device nodes through a setuid helper, which a sandbox cannot run. With none, it uses the CPU."""
+    """Create CUDA's device nodes, without which a model would run on the CPU.
+
+    CUDA makes them through a setuid helper, which a sandbox cannot run.
+    """
     if present() and not os.path.exists("/dev/nvidia-uvm") and (helper := shutil.which("nvidia-modprobe")):
         subprocess.run([helper, "-u", "-c", "0"], check=False)

@@ -12,8 +12,10 @@ from llamad.memory.placement import HOST
 
 
 class Resident(NamedTuple):
+    """A model that holds memory or has some reserved."""
+
     name: str
-    pid: int  # 0 before it has begun
+    pid: int  # 0 until its process has started
     reserved: dict[str, Holding]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Reading:
-    """None is not known."""
+    """One card's figures at one moment. None means that a figure is not known."""
 
     used: int | None = None
     load: int | None = None

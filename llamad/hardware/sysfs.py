@@ -45,7 +45,10 @@ class Sysfs:
         return text(self.folder(address) / "power/control") == "auto"
 
     def cards(self) -> list[Card]:
-        """In PCI order. One that has another driver, such as vfio-pci for a virtual machine, is left out."""
+        """Return the cards in PCI order.
+
+        One with another driver, such as vfio-pci for a virtual machine, is left out.
+        """
         found = []
         for folder in sorted(self.folder("").glob("*")):
             # Display controllers, and AMD's accelerators. Intel's accelerator is an NPU.
@@ -100,12 +103,12 @@ class Sysfs:
         return None, "", 0
 
     def used(self, card: Card) -> int | None:
-        """A counter of the driver's, which the card need not be awake for. Intel has none."""
+        """Return the bytes in use on a card, from a driver's counter that works while it sleeps. Intel has none."""
         vram, gtt = (number(self.folder(card.address) / f"mem_info_{kind}_used") for kind in ("vram", "gtt"))
         return gtt if card.shared else vram
 
     def sensors(self, card: Card) -> dict[str, int]:
-        """By the names of their files. On some kernels a read wakes the card."""
+        """Return a card's sensor values, by the names of their files. On some kernels, reading them wakes the card."""
         folder = self.folder(card.address)
         names = ["power1_average", "power1_input", "power1_cap", "power1_max", "power2_max"]
         names += ["energy1_input", "energy2_input", "temp1_input", "temp2_input"]
@@ -113,7 +116,7 @@ class Sysfs:
         return {path.name: value for path in paths if (value := number(path)) is not None}
 
     def held_by(self, pid: int, cards: list[Card]) -> dict[str, int]:
-        """Bytes on each AMD or Intel card that the process uses. Only root and its own user may look."""
+        """Return the bytes that a process holds on each AMD or Intel card. Only root and its own user may look."""
         process = self.root / f"proc/{pid}"
         clients: dict[tuple[str, str], dict[str, str]] = {}
         nodes = {card.render for card in cards}

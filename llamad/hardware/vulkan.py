@@ -13,7 +13,7 @@ _VERSION_1_2 = 1 << 22 | 2 << 12  # what llama.cpp asks for
 
 
 def _structure(layout: str, *fields: int) -> ctypes.Array[ctypes.c_char]:
-    """Its leading fields, then zeros that cover the largest structure used here."""
+    """Return a C structure with these leading fields, padded with zeros to cover the largest one used here."""
     return ctypes.create_string_buffer(struct.pack(layout, *fields), 4096)
 
 

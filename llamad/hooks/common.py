@@ -25,14 +25,17 @@ def notify(message: str) -> None:
 
 
 def announce(line: str, *, bad: bool = False) -> None:
-    """On the Status: line of `systemctl status`, and in the journal."""
+    """Show a line as the Status: of `systemctl status`, and write it to the journal."""
     line = printable(line)[:1000]
     notify(f"STATUS={line}")
     print(("<3>" if bad else "") + line, flush=True)
 
 
 def ask(method: str, patience: float, timeout: float | None = None, **parameters: Any) -> Any:
-    """The daemon's reply, also across a restart of it. With no daemon it is empty, and the model goes on alone."""
+    """Call the daemon and return its reply, retrying for `patience` seconds in case it is restarting.
+
+    With no daemon the reply is empty, and the model goes on alone.
+    """
     deadline = None
     while True:
         try:
@@ -46,4 +49,5 @@ def ask(method: str, patience: float, timeout: float | None = None, **parameters
 
 
 def stop_mark() -> str:
+    """Return the path of the file that tells the later hooks that this stop is on purpose."""
     return os.path.join(os.environ["RUNTIME_DIRECTORY"].split(":")[0], "stopping")

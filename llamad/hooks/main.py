@@ -12,13 +12,17 @@ from llamad.hooks.common import FAILED, announce, ask, stop_mark
 
 
 def refuse(name: str) -> int:
+    """Fail a start that the daemon has refused, and show the reason."""
     alone = "llamad is not running, and left no settings that can start; see `systemctl status llamad`"
     announce(FAILED + (ask("Ended", 1, name=name, counters={}).get("cause") or alone), bad=True)
     return 1
 
 
 def fence(name: str) -> int:
-    """Where the kernel cannot filter addresses, systemd only logs that, and starts the unit wide open."""
+    """Fail a worker's start unless its address filter really works.
+
+    Where the kernel cannot filter addresses, systemd only logs that, and starts the unit wide open.
+    """
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         try:
             sock.sendto(b"", (NEVER_ALLOWED, 9))
@@ -30,6 +34,7 @@ def fence(name: str) -> int:
 
 
 def ended(name: str) -> int:
+    """Tell the daemon that the server has ended, and show why it did."""
     if "EXIT_STATUS" not in os.environ:  # it never ran
         return 0
     on_purpose = os.path.exists(stop_mark()) or os.environ["SERVICE_RESULT"] == "success"

@@ -33,6 +33,7 @@ def _copy_path() -> str:
 
 
 def ready(name: str) -> int:
+    """Wait until the server has loaded, and then announce it."""
     facts = _facts(name)
     # By the time of the stop, an edit may have changed the port and the key on disk.
     with open(_copy_path(), "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
@@ -47,11 +48,12 @@ def ready(name: str) -> int:
 
 
 def drain(name: str) -> int:
+    """Wait for the requests in flight to finish, and then end the server."""
     if "MAINPID" not in os.environ:
         return 0
     with open(stop_mark(), "w"), open(_copy_path()) as file:
         facts = json.load(file)
-    with contextlib.suppress(OSError, ValueError):  # the limit is the one thing that counts as it is now
+    with contextlib.suppress(OSError, ValueError):  # only the time limit is taken from the current settings
         facts["drain_seconds"] = _facts(name)["drain_seconds"]
     waiting = f"STATUS=Waiting for requests to finish\nEXTEND_TIMEOUT_USEC={_STALL_USEC}"
     server, deadline = _server(facts), time.monotonic() + facts["drain_seconds"]

@@ -11,11 +11,11 @@ from llamad.problems import Invalid
 
 
 class Cached(NamedTuple):
-    """Its paths start in the repository's folder."""
+    """The record of a finished download. Its paths are relative to the repository's folder."""
 
     model: str
     companions: dict[str, str | None]
-    files: dict[str, tuple[int, str]]  # size and digest
+    files: dict[str, tuple[int, str]]  # the size and the digest of each file
 
 
 def is_inside(path: str) -> bool:
@@ -23,7 +23,10 @@ def is_inside(path: str) -> bool:
 
 
 def lookup(wanted: Wanted, cache: Path) -> Cached | None:
-    """None unless all of it is here. The user that downloads writes the record, so its paths are not taken on trust."""
+    """Return the record of a download, or None unless all of its files are here.
+
+    The user that downloads writes the record, so its paths are not taken on trust.
+    """
     try:
         model, companions, files = json.loads(read_text(wanted.record(cache)))
         found = Cached(model, companions, {path: (int(size), str(digest)) for path, (size, digest) in files.items()})

@@ -14,7 +14,7 @@ _QUANT = re.compile(r"(?i)[-./]((?:UD-)?(?:[IT]?Q|B?F|MXFP)(\d+)\w*)(?:-\d{5}-of
 
 
 def model_files(paths: list[str], part: str) -> list[str]:
-    """Its shards, in order. The part is a quant, a file's path, or empty."""
+    """Return the shards of the model that `part` names, in order. `part` is a quant, a file's path, or empty."""
     models = [path for path in _first_shards(paths) if not _NO_MODEL.search(posixpath.basename(path))]
     if part.endswith(".gguf"):
         found = [path for path in paths if path == part]
@@ -40,7 +40,10 @@ def shards_of(paths: list[str], one: str) -> list[str]:
 
 
 def companion(paths: list[str], model: str, word: str) -> str | None:
-    """The nearest in the folders above the model, and then the nearest in its quant."""
+    """Return the model's companion file that has `word` in its path, such as its projector.
+
+    It takes the nearest in the model's folder or those above it, and among those the closest in quant.
+    """
 
     def quant(path: str) -> tuple[str, int]:
         return (match[1].upper(), int(match[2])) if (match := _QUANT.search(f"/{path}")) else ("", 0)

@@ -1,4 +1,4 @@
-"""Downloads or removes one model, as the cache's own user. The job and each line of news are JSON."""
+"""Downloads or removes one model, as the cache's own user. It reads its job and prints its progress as JSON."""
 
 import fcntl
 import json
@@ -58,7 +58,7 @@ def _pull(wanted: Wanted, root: Path) -> None:
 
 
 def _remove(wanted: Wanted, root: Path, *, whole: bool) -> None:
-    """A file that another quant shares stays."""
+    """Delete one quant, or with `whole` the whole repository. A file that another quant shares stays."""
     siblings = {other: found for other, found in cache.contents(root).items() if other.repository == wanted.repository}
     going = [other for other in siblings if whole or other.part == wanted.part]
     kept = {path for other, found in siblings.items() if other not in going for path in found.files}

@@ -18,7 +18,7 @@ from llamad.hub.cache import Cached
 from llamad.launch.wanted import Wanted
 from llamad.problems import Invalid
 
-_TRIES = 5  # in a row that bring nothing
+_TRIES = 5  # tries in a row that bring no bytes
 _TIMEOUT_SECONDS = 30
 _SPARE_BYTES = 1 << 30
 _RANGE_BYTES = 8 << 30  # the hub does not send its largest files in one piece
@@ -48,7 +48,10 @@ def pull(wanted: Wanted, root: Path, progress: Progress) -> Cached:
 
 
 def _size_and_digest(repository: str, path: str, commit: str | None) -> tuple[int, str]:
-    """Not from the listing, where a mirror may leave them out. The tag of a large file is its SHA-256."""
+    """Ask the hub for a file's size and SHA-256, which is the ETag of a large file.
+
+    The repository's listing is not used, because a mirror may leave them out of it.
+    """
     found = get_hf_file_metadata(hf_hub_url(repository, path, revision=commit), timeout=_TIMEOUT_SECONDS)
     if not found.size:
         raise Invalid(f"the hub does not give the size of {path}", "check HF_ENDPOINT")
@@ -64,7 +67,7 @@ class _Transfer:
         self._done = 0
 
     def _part(self, path: str) -> Path:
-        """Named for its content, so that a file that has changed on the hub starts afresh."""
+        """Return the path of a partial file. It is named for its content, so a file that has changed starts afresh."""
         return self._folder / f"{path}.{self._files[path][1][:12] or self._commit}.part"
 
     def run(self) -> None:

@@ -1,1 +1,1 @@
-"""What people run today, as llamad's TOML. Nothing here runs any of its input."""
+"""Converts the setups that people already run into llamad's TOML. Nothing here runs any of its input."""

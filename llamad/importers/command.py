@@ -61,7 +61,7 @@ def servers_of(command: Command, found: Found, depth: int = 0) -> list[Server]:
 
 
 def _is_server(word: str, following: list[str], has_gguf: bool) -> bool:
-    """Old builds were called just `server`, as whisper.cpp's is."""
+    """Return whether a word names llama-server. Old builds were called just `server`, as whisper.cpp's is."""
     name = re.split(r"[/\\]", word)[-1]
     if name == "llama":
         return following in (["server"], ["serve"])
@@ -73,7 +73,7 @@ def _is_server(word: str, following: list[str], has_gguf: bool) -> bool:
 
 
 def _take_wrappers(words: list[str], server: Server, found: Found) -> None:
-    """systemd has directives for what these do."""
+    """Turn wrappers such as numactl, taskset and nice into the systemd directives that do the same."""
     text = " ".join(words)[:1000]
     for pattern, directives in [
         (r"\S*numactl (?:--interleave[= ]|-i )(\S+)", {"NUMAPolicy": "interleave", "NUMAMask": r"\1"}),

@@ -33,6 +33,7 @@ class _Container:
 
 
 def of_run(words: list[str], found: Found) -> list[Server]:
+    """Return the server that `docker run` starts with these arguments, if it is a llama-server."""
     container, rest = _Container(), iter(words)
     for word in rest:
         if not word.startswith("-"):
@@ -113,7 +114,7 @@ def _entrypoint(service: dict[str, Any]) -> str:
 
 
 def scalar(value: object) -> str:
-    """YAML's references can make a list that would take for ever to print."""
+    """Return a YAML scalar as text. Lists and tables are refused: references can make one too large to print."""
     if isinstance(value, dict | list):
         raise TypeError("a list or a table stands where text belongs")
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -16,9 +16,9 @@ GATEWAY: str = HOST_TABLES["gateway"]["listen"].default
 
 @dataclass(frozen=True)
 class Destination:
-    """What the folder that is imported into already holds."""
+    """The ports, keys and gateway settings that the destination folder of an import already has."""
 
-    ports: dict[int, str] = field(default_factory=dict)  # with the model that has each
+    ports: dict[int, str] = field(default_factory=dict)  # the name of the model that has each port
     models_without_keys: list[str] = field(default_factory=list)
     has_gateway_keys: bool = False
     allows_anonymous: bool = False

@@ -33,6 +33,7 @@ def long_name(written: str) -> str:
 
 
 def typed(name: str, text: str) -> Any:
+    """Return an option's text as the TOML value that it stands for: a switch, a number or text."""
     if name in _TEXT:
         return text
     if text.lower() in ("true", "false"):
@@ -43,7 +44,7 @@ def typed(name: str, text: str) -> Any:
 
 
 def parse(words: list[str]) -> tuple[Options, list[str]]:
-    """The options, and the words that belong to none."""
+    """Return the options on a command line, and the words that belong to no option."""
     uses: list[tuple[str, list[str]]] = []
     strays: list[str] = []
     for word in words:
@@ -68,7 +69,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def from_environment(env: Mapping[str, str]) -> tuple[Options, dict[str, str]]:
-    """The options among the variables, and the rest."""
+    """Split variables into the options that they set and the other variables."""
     names = [name for name in env if name.startswith("LLAMA_ARG_") or name == "LLAMA_API_KEY"]
     options = {long_name(name): typed(long_name(name), env[name]) for name in names}
     return options, {name: value for name, value in env.items() if name not in names}

@@ -17,7 +17,7 @@ Options = dict[str, Any]  # by long name; a switch is True
 
 @dataclass(eq=False)
 class Manager:
-    """A router or a llama-swap: clients called it, and it started the servers."""
+    """A router or a llama-swap, which clients called and which started the servers."""
 
     host: str | None = None  # None where the input does not say
     port: object = 8080
@@ -52,8 +52,10 @@ class Server:
 
 @dataclass
 class Found:
-    folder: Path  # where the input lies
-    home: str  # what ~ means in it
+    """Everything that an importer has read from one input, with its notes for the user."""
+
+    folder: Path  # the folder that the input is in
+    home: str  # what ~ means in the input
     servers: list[Server] = field(default_factory=list)
     limits: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -62,12 +64,13 @@ class Found:
     _spent: int = 0
 
     def spend(self, characters: int) -> None:
-        """A few lines can stand for an endless text. Each step counts as some text too."""
+        """Count some text against the limit, since a few lines can expand without end. Each call costs a little too."""
         self._spent += characters + 16
         if self._spent > MAX_TEXT:
             raise Invalid("with all filled in, it is past the limit of 8 MiB", "does a part of it refer to itself?")
 
     def skip(self, what: str, why: str = "") -> None:
+        """Tell the user that a part of the setup was not carried over."""
         self.notes.append(f"not carried over: {what[:300]}" + f" ({why})" * bool(why))
 
     def skip_variables(self, file: str) -> None:
@@ -75,7 +78,7 @@ class Found:
         self.skip(file, "put the variables that it sets under [env]")
 
     def companion(self, path: str) -> str | None:
-        """A second file of the setup: where it says, or copied along with the input."""
+        """Return the text of a file that the setup refers to: at that path, or copied along with the input."""
         self.spend(1000)
         copies = (folder / path.lstrip("/") for folder in self.folder.glob("*.files"))
         for candidate in [Path(path), self.folder / os.path.basename(path), *copies]:
@@ -88,7 +91,7 @@ class Found:
         return None
 
     def variables_of(self, path: str) -> dict[str, str] | None:
-        """Of a file with NAME=VALUE on each line."""
+        """Return the variables in a file that has NAME=VALUE on each line, or None if it cannot be read."""
         if (text := self.companion(os.path.join(self.folder, path))) is None:
             return None
         rows = re.findall(r"(?m)^[ \t]*+(?:export +)?(\w++) *+= *+(.*)", text)

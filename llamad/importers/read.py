@@ -18,14 +18,14 @@ _KINDS = "a command line, a shell script, a systemd unit, a router preset, a lla
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """Keys are names, so 3.10 is no number and `off` no switch."""
+        """Build a mapping whose keys stay text, so that 3.10 does not become a number, nor `off` a switch."""
         self.flatten_mapping(node)
         return {key.value: self.construct_object(value, deep) for key, value in node.value}
 
 
 def read_setup(text: str, path: Path | None, home: str) -> Found:
     found, text = Found(path.absolute().parent if path else Path.cwd(), home), text.replace("\r\n", "\n")
-    # As it comes when it is copied from a web page. Lines keep their numbers.
+    # Drop the code fences that come along from a web page. Lines keep their numbers.
     text = re.sub(r"(?m)^```\w*$", "", text)
     if "\u00a0" in text:
         text = text.replace("\u00a0", " ")

@@ -1,4 +1,4 @@
-"""What was found, as the files of a config folder."""
+"""Turns what an importer has found into the files of a config folder."""
 
 import contextlib
 import os
@@ -26,6 +26,8 @@ _DROPPED_VARIABLES = ("PATH", "HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "LLAM
 
 @dataclass
 class Folder:
+    """The contents of the config folder that an import would write."""
+
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     host: dict[str, dict[str, Any]] = field(default_factory=dict)
     keys: dict[str, list[str]] = field(default_factory=dict)  # by the name of their file
@@ -33,7 +35,10 @@ class Folder:
     ports: dict[int, str] = field(default_factory=dict)
 
     def files(self, into: Path) -> dict[Path, tuple[str, int]]:
-        """With their modes. Key files come first, so that the daemon never sees a model without its own."""
+        """Return each file's text and mode.
+
+        Key files come first, so that the daemon never sees a model without its own.
+        """
         files = {into / name: ("".join(f"{key}\n" for key in keys), 0o600) for name, keys in self.keys.items()}
         texts = {into / f"{name}.toml": tomli_w.dumps(table) for name, table in self.models.items()}
         return files | {path: (text, mode_for(text)) for path, text in texts.items()}
@@ -80,7 +85,11 @@ def _managers_keys(name: str, manager: Manager, server: Server, found: Found, fo
 
 
 def _key_file(name: str, keys: list[str], found: Found, folder: Folder) -> str:
-    """A variable's name must not become a key. With no key in it, the file fails the check until it is filled in."""
+    """Add a key file to the folder, and return the value for `api-key-file`.
+
+    A variable's name must not become a key, so it is left out. A file with no key fails the check until it is filled
+    in.
+    """
     if len(keys) == 1 and (read := re.fullmatch(r"\$\(cat (.+)\)", keys[0])):
         return read[1]
     folder.keys[name] = [key for key in keys if not re.search(r"^\$\w|\$[({]", key)]
@@ -152,7 +161,7 @@ def _binary(server: Server, env: dict[str, str], found: Found) -> str | list[str
 
 
 def _anchored(value: Any, server: Server, found: Found, *, is_path: bool = False) -> Any:
-    """In a TOML file, a relative path would start beside that file."""
+    """Make a relative path absolute, because in a TOML file it would start beside that file."""
     if isinstance(value, list):
         return [_anchored(item, server, found) for item in value]
     if not isinstance(value, str) or value.startswith(("/", "$")) or not (is_path or _PATH.fullmatch(value)):

@@ -17,7 +17,7 @@ def is_router(server: Server) -> bool:
 
 
 def _key(written: str) -> str:
-    """Only one-letter options differ by case."""
+    """Return the long name of a preset's key. Case matters only in one-letter options."""
     return flags.long_name(written if len(written) < 3 or written.startswith("LLAMA_") else written.lower())
 
 
@@ -42,7 +42,7 @@ def _sections(text: str) -> dict[str, Options]:
 
 
 def _in_folder(folder: Path) -> dict[str, Options]:
-    """A file is a model, and so is a folder with its shards and its projector."""
+    """Return the models in a router's folder. A file is a model, and so is a folder with its shards and projector."""
     found: dict[str, Options] = {path.stem: {"model": str(path)} for path in sorted(folder.glob("*.gguf"))}
     for path in sorted(folder.glob("*/*.gguf"), reverse=True):
         found.setdefault(path.parent.name, {})["mmproj" if "mmproj" in path.name else "model"] = str(path)
@@ -50,7 +50,7 @@ def _in_folder(folder: Path) -> dict[str, Options]:
 
 
 def _manager(tables: list[Options], *, has_command: bool, found: Found) -> Manager:
-    """Take what says who could call the router out of its preset's [*], its variables and its options."""
+    """Return the router's address and keys, and remove the keys from its preset's [*], variables and options."""
     preset, from_env, given = tables
     # The address in a preset is not the router's. With the preset alone it is our only hint, and says nothing of keys.
     own = from_env | given if has_command else preset
@@ -63,7 +63,7 @@ def _manager(tables: list[Options], *, has_command: bool, found: Found) -> Manag
 
 
 def models_of(router: Server, preset: str | None, found: Found) -> list[Server]:
-    """The router's own options outrank a model's section, which outranks [*]."""
+    """Return a server for each model of a router. Its own options outrank a model's section, which outranks [*]."""
     from_env, env = flags.from_environment(router.env)
     given = dict(router.options)
     folder, path = given.pop("models-dir", None), given.pop("models-preset", None)

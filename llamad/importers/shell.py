@@ -29,6 +29,8 @@ class Command:
 
 @dataclass
 class Shell:
+    """A shell's state while a script is read: its variables, its functions and its working directory."""
+
     found: Found
     env: dict[str, str] = field(default_factory=dict)  # what is exported
     folder: str | None = None
@@ -142,7 +144,7 @@ class Shell:
         return text.split() if split and whole and whole["mark"] == BARE and not text.startswith("$(") else [text]
 
     def _inner(self, text: str) -> str:
-        """A default, or the words of a substitution."""
+        """Expand a variable's default, or the words inside a substitution."""
         marked = re.sub(r"^~", TILDE, text.strip().replace('"', "").replace("$", QUOTED))
         return " ".join(self.expand(marked, split=False))
 

@@ -92,7 +92,7 @@ def _model(name: str, model: dict[str, Any], config: dict[str, Any], found: Foun
 
 
 def _plain(value: Any, budget: list[int]) -> Any:
-    """YAML's references can make a small file stand for an endless value."""
+    """Return a filter's value as plain data, within a budget: YAML's references can make a small file endless."""
     budget[0] -= 1
     if budget[0] < 0:
         raise Invalid(f"a filter has more than {_MAX_VALUES} values")

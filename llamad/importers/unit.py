@@ -22,7 +22,10 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def _words(text: str) -> list[str]:
-    """Unlike a shell, systemd undoes C escapes, and inside either kind of quotes too."""
+    """Split a line into words as systemd does.
+
+    Unlike a shell, it undoes C escapes, even inside either kind of quotes.
+    """
 
     def plain(part: re.Match[str]) -> str:
         return chr(int(part[1], 16)) if part[1] else {"n": "\n", "t": "\t", "s": " "}.get(part[2], part[2])
@@ -34,7 +37,10 @@ def _words(text: str) -> list[str]:
 
 
 def _command(line: str, env: dict[str, str], found: Found) -> list[str]:
-    """In front, `:` leaves variables alone, `|` hands it to a shell, and else `@` makes its second word a title."""
+    """Return the words of an ExecStart line, with its prefixes applied.
+
+    `:` leaves variables alone, and `|` hands the line to a shell. Without `|`, `@` makes the second word a title.
+    """
     command = line.lstrip("-@+!:|")
     prefixes, words = line.removesuffix(command), []
     for word in _words(command):
@@ -77,7 +83,7 @@ def of_unit(text: str, path: Path | None, found: Found) -> list[Server]:
     found.home = _home_of(last["User"]) if last.get("User") else found.home
     folder = re.sub("^~", lambda _: found.home, last.get("WorkingDirectory", "").lstrip("-"))
     words = _command(last.get("ExecStart", ""), env, found)
-    # Those that only spelled out the command have done their work.
+    # Variables that only spelled out the command are no longer needed.
     spent = set(re.findall(r"\$\{?(\w+)", last.get("ExecStart", ""))) if "-c" not in words[1:2] else set()
     env = {key: value for key, value in env.items() if key not in spent}
     servers = servers_of(Command(words, env, folder or None), found)

@@ -42,7 +42,7 @@ def _overlap(one: str, other: str) -> bool:
 
 
 def settle(wanted: dict[str, Claim], held: dict[str, Claim]) -> dict[str, list[Clash]]:
-    """Which models cannot have what they want. Those that hold a thing keep it; then earlier ones win.
+    """Return the clashes of each model that cannot have what it wants. Holders keep a thing; then earlier ones win.
 
     A model that is refused, or that wants nothing because its file is bad, goes on with what it holds.
     """

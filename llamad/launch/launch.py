@@ -20,6 +20,8 @@ _NOBODYS_KEY = secrets.token_hex(24)
 
 @dataclass(frozen=True)
 class Sandbox:
+    """What a process runs with: its user, its variables, and the files and devices that it may see."""
+
     user: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     masks: list[str] = field(default_factory=list)
@@ -43,17 +45,17 @@ class Process:
 
 @dataclass(frozen=True)
 class Serving:
-    """How the gateway treats a model. A change to these restarts nothing."""
+    """The settings for how the gateway treats a model. Changing them restarts nothing."""
 
     on_demand: bool = True
     idle_stop: float | None = None
     min_stay: float = 0
     listed: bool = True
     drop: list[str] = field(default_factory=list)
-    variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each changes in a route
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each variant changes in its route
     embeds: bool = False
     has_adapters: bool = False
-    context_key: str = ""  # of the options that a saved context depends on; empty if it keeps none
+    context_key: str = ""  # a digest of the options that a saved conversation depends on; empty if it keeps none
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,14 @@ class Launch:
     mounts: list[str]
     gpus: list[str]
     placement: Placement | None = None
-    why_cpu: str | None = None  # on a machine that has a card
+    why_cpu: str | None = None  # why it runs on the CPU, on a machine that has a card
     logs_prompts: bool = True
     serving: Serving = field(default_factory=Serving)
-    origin: Wanted | None = None  # of an `hf` model
-    needs_download: bool = False  # it cannot start until that is here, and it has been compiled again
+    origin: Wanted | None = None  # the download that an `hf` model comes from
+    needs_download: bool = False  # it cannot start until `origin` is downloaded and it has been compiled again
     workers: list[str] = field(default_factory=list)
-    allow_from: list[str] = field(default_factory=list)  # of a worker; nobody else reaches it
-    remote: Remote | None = None  # nothing runs here
+    allow_from: list[str] = field(default_factory=list)  # for a worker, the only networks that may reach it
+    remote: Remote | None = None  # set if another machine serves the model, and nothing runs here
 
     @property
     def download(self) -> Wanted | None:
@@ -112,16 +114,22 @@ class Launch:
 
     @functools.cached_property
     def version(self) -> str:
-        """Two launches have different versions if one could work where the other has failed."""
+        """Return a digest that differs between two launches if one could work where the other has failed."""
         return stored.digest(self.digest, self.stamps)
 
     def calls_for_restart(self, running: "Launch") -> bool:
-        """An edit calls for one. An upgrade of llamad or llama.cpp leaves the settings alone, and can wait."""
+        """Return whether the running server must restart to become this launch.
+
+        An edit calls for a restart. An upgrade of llamad or llama.cpp leaves the settings alone, and can wait.
+        """
         differs = (self.process, self.allow_from) != (running.process, running.allow_from)
         return differs and self.digest != running.digest
 
     def disturbs(self, running: "Launch") -> bool:
-        """Whether its unit text could harm the old process: limits apply at once, and the drain hook runs under it."""
+        """Return whether installing this launch's unit text could harm the running process.
+
+        Limits apply at once, and the drain hook runs under the new text.
+        """
         new, old = self.process.sandbox, running.process.sandbox
         return (
             bool(self.remote)

@@ -10,7 +10,7 @@ ALWAYS_HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp", "/etc/llamad
 
 @dataclass(frozen=True)
 class FilePath:
-    """The way to one file."""
+    """A file's real path, and the symlinks and closed folders on the way to it."""
 
     real: str
     # For each symlink on the way: where it stands, and the whole path as it reads at that point.
@@ -25,13 +25,13 @@ def within(path: str, folders: Iterable[str]) -> bool:
 
 
 def _nameable(folder: str) -> str:
-    """The folder, or the nearest one above it that every systemd can name in TemporaryFileSystem=."""
+    """Return the folder, or the nearest one above it, that every systemd can name in TemporaryFileSystem=."""
     awkward = re.search(r"""/[^/]*[:'"\\]""", folder)
     return folder[: awkward.start()] if awkward and awkward.start() else folder
 
 
 def plan_mounts(routes: list[FilePath], private: list[str]) -> tuple[list[str], list[tuple[str, str, bool]]]:
-    """Folders to cover with an empty one, and binds as (source, target, writable).
+    """Return the folders to cover with an empty one, and the binds as (source, target, writable).
 
     A closed folder cannot be bound, since it would stay closed, and an open one would show its other files.
     """

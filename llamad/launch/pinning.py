@@ -15,6 +15,8 @@ _NVIDIA_SHARED = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"]
 
 @dataclass(frozen=True)
 class Pin:
+    """The device nodes, variables and device names that hold a process to its cards."""
+
     devices: list[str]
     env: dict[str, str] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)  # in the order of the split
@@ -27,7 +29,7 @@ NONE = Pin([], {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def unmasked(offers: list[Offer]) -> Pin:
-    """The nodes of these cards, with no mask yet."""
+    """Return a pin that opens the device nodes of these cards, and sets no mask yet."""
     found = []
     for card, backend, _ in offers:
         if card.vendor == NVIDIA:
@@ -41,9 +43,10 @@ def unmasked(offers: list[Offer]) -> Pin:
 
 
 def pin(offers: list[Offer], machine: list[Card], opens: Callable[[Card], bool], vulkan: Mapping[str, int]) -> Pin:
-    """`opens` says which other cards the process can open: ROCm and SYCL count only those.
+    """Return the pin that holds a process to these cards.
 
-    `vulkan` has the loader's own index for each card, as seen under `unmasked`.
+    `opens` says which other cards the process can open: ROCm and SYCL count only those. `vulkan` has the loader's own
+    index for each card, as seen under `unmasked`.
     """
     chosen = {offer.card.id for offer in offers}
     visible = [card for card in machine if not card.fault and (card.id in chosen or opens(card))]

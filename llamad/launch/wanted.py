@@ -9,9 +9,11 @@ RECORDS = "records"
 
 
 class Wanted(NamedTuple):
+    """A model to download from a repository, with the companion files that go with it."""
+
     repository: str
     part: str = ""  # a quant, or the path of a file
-    companions: tuple[str, ...] = (PROJECTOR,)  # a word in the name of each; those that the repository has
+    companions: tuple[str, ...] = (PROJECTOR,)  # a word in each file's name; a repository may lack some
 
     @classmethod
     def of(cls, written: str, companions: tuple[str, ...] = (PROJECTOR,)) -> "Wanted":

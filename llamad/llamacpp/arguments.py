@@ -25,6 +25,8 @@ _AFTER_RPC = ("device", "device-draft", "mmproj-device", "override-tensor", "ove
 
 @dataclass(frozen=True)
 class Argument:
+    """One use of an option on a command line, and the entry in the file that asked for it."""
+
     key: str
     words: Words
     entry: Entry
@@ -51,13 +53,13 @@ def spell_all(
 
 
 def in_order(arguments: list[Argument]) -> list[Argument]:
-    """Sorted, so that moving a line changes nothing unless llama-server cares about the order."""
+    """Sort the arguments, so that moving a line changes nothing unless llama-server cares about the order."""
     groups = {key: group[0] for group in ORDERED for key in group}
     return sorted(arguments, key=lambda item: (item.key != "rpc", groups.get(item.key, item.key)))
 
 
 def combination_problems(requested: RequestedOptions) -> list[Problem]:
-    """What each option allows alone but llama-server refuses together, and only once it is loading."""
+    """Report options that are valid alone but that llama-server refuses together, and only once it is loading."""
     flash = requested.get("flash-attn")
     if not flash or truth(flash.value) is not False:
         return []
@@ -70,7 +72,7 @@ def combination_problems(requested: RequestedOptions) -> list[Problem]:
 
 
 def carry(arguments: list[Argument], build: Build) -> tuple[list[str], list[str]]:
-    """The lines of config.ini, and the words that go on the command line."""
+    """Divide the arguments into the lines of config.ini and the words that go on the command line."""
     keys = Counter(argument.key for argument in arguments)
     ordered = {key for group in ORDERED if len(set(group) & set(keys)) > 1 for key in group}
     if "rpc" in keys:
@@ -89,7 +91,10 @@ def carry(arguments: list[Argument], build: Build) -> tuple[list[str], list[str]
 
 
 def _fits_ini(values: list[str]) -> bool:
-    """The format has no quoting: ; and # end a value, and blanks around it are dropped."""
+    """Return whether config.ini can hold these values.
+
+    The format has no quoting: ; and # end a value, and blanks around it are dropped.
+    """
     return len(values) <= 1 and all(
         value and value == value.strip() and value.isprintable() and not re.search("[;#]", value) for value in values
     )

@@ -50,7 +50,7 @@ def _meaning(name: str) -> tuple[str, bool]:
 
 
 class Build:
-    """Options are held by key: a name that is the same in every build and has no `no-` in front."""
+    """The options of one build, by key. A key is a name that is the same in every build and has no `no-` in front."""
 
     def __init__(self, options: list[Option], *, reads_ini: bool) -> None:
         self.reads_ini = reads_ini
@@ -82,7 +82,7 @@ class Build:
         return [*self._listed, *(name for name in _KEYS if _meaning(name)[0] in self)]
 
     def lookup(self, name: str) -> tuple[str, bool]:
-        """The key that a name stands for, and whether the name negates it. The build may lack that key."""
+        """Return the key that a name stands for, and whether the name negates it. The build may lack that key."""
         if name in self._listed:
             return self._listed[name]
         key, negated = _meaning(name)

@@ -24,7 +24,10 @@ def send_queues(endpoint: Endpoint, pid: int) -> list[int]:
 
 
 def is_delivering(endpoint: Endpoint, pid: int) -> bool:
-    """A thread with more to send is either running or waiting for a full queue. Any other connection is idle."""
+    """Return whether the server is still sending a reply to a client.
+
+    A thread with more to send is either running or waiting for a full queue. Any other connection is idle.
+    """
     queues = send_queues(endpoint, pid)
     return any(queues) or (bool(queues) and _has_running_thread(pid))
 

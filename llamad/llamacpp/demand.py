@@ -30,16 +30,16 @@ Files = Mapping[str, list[tuple[Header, ...]]]  # by option: the shards of each 
 
 
 class Checkpoints(NamedTuple):
-    """Copies in RAM of a slot's windows and recurrent state, which the server could not otherwise rewind."""
+    """The copies in RAM of a slot's windows and recurrent state, which the server could not otherwise rewind."""
 
     per_slot: int = 0
-    is_open: bool = False  # that is the build's default
+    is_open: bool = False  # the user has not set the number, so `per_slot` is the build's default
     is_trimmed: bool = True  # older builds also copy the cells that have left the window
 
 
 @dataclass(frozen=True)
 class Demand:
-    """None is a choice that the user has left open."""
+    """A model's shape and the options that decide its memory. None marks a choice that the user has left open."""
 
     shape: Shape
     context: int | None = None  # of all slots together
@@ -61,19 +61,20 @@ class Demand:
     checkpoints: Checkpoints = Checkpoints()  # noqa: RUF009
     draft: "Demand | None" = None
     drafted_states: int = 0
-    companions: tuple[int, int] = (0, 0)  # projector and adapters, on the first card and on the host
+    companions: tuple[int, int] = (0, 0)  # bytes of the projector and adapters, on the first card and on the host
     # The cache as llama-fit-params gives it: bytes at no context, and bytes for each token.
     measured_cache: tuple[int, float] | None = None
-    cap: int | None = None  # the server gives one request no more, however large the context
+    cap: int | None = None  # the most tokens that the server gives one request, however large the context
     followed: bool = True  # every option that matters is in the fields above
 
     @property
     def streams(self) -> int:
+        """Return the number of separate KV caches."""
         return 1 if self.unified else self.slots
 
     @property
     def longest(self) -> int | None:
-        """For one request. A model that cannot generate reads its input in one micro-batch."""
+        """Return the most tokens that one request may have. A model that cannot generate reads one micro-batch."""
         return self.cap if self.shape.can_generate else min(self.batch, self.cap or self.batch)
 
     def for_one_request(self, cells: int) -> int:
@@ -81,12 +82,13 @@ class Demand:
 
     @property
     def sure(self) -> bool:
+        """Return whether the estimate can be relied on, because llamad follows the architecture and every option."""
         own = self.followed and (self.shape.known or self.measured_cache is not None)
         return own and (not self.draft or self.draft.sure)
 
 
 def option_values(arguments: list[Argument], build: Build, env: Mapping[str, str]) -> dict[str, str]:
-    """Each option as the server gets it, by key. A switch is "true" or "false"."""
+    """Return each option's value as the server gets it, by key. A switch is "true" or "false"."""
     values: dict[str, str] = {}
     for argument in arguments:
         flag, *words = argument.words
@@ -105,7 +107,7 @@ def _overrides(text: str) -> tuple[tuple[str, str], ...]:
 
 
 def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -> Demand | None:
-    """None when the model is not a file here. With no build, a recent one is assumed."""
+    """Return the demand of these options, or None if the model is no file here. With no build, assume a recent one."""
     if "model" not in files or not (shape := shape_of(files["model"][0])):
         return None
 
@@ -113,7 +115,7 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
         return not build or key in build
 
     def number(key: str) -> int | None:
-        """None also for the negative numbers and words that mean "choose for me"."""
+        """Return an option's number, or None if it is unset or is a negative number or word for "choose for me"."""
         return int(options[key]) if re.fullmatch(r"\d{1,12}", options.get(key, "")) else None
 
     def switch(key: str, default: bool) -> bool:
@@ -167,7 +169,7 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
         checkpoints=Checkpoints(
             (number("ctx-checkpoints") or 0) if "ctx-checkpoints" in options else _usual_checkpoints(build),
             is_open="ctx-checkpoints" not in options,
-            is_trimmed=has("checkpoint-min-step"),  # which came at about the same time
+            is_trimmed=has("checkpoint-min-step"),  # that option came at about the same time as the trimming
         ),
         draft=draft,
         drafted_states=(number("draft-max") or 3) * drafts_itself,
@@ -191,5 +193,5 @@ def _usual_checkpoints(build: Build | None) -> int:
 
 
 def _cache_size(mebibytes: int | None) -> int:
-    """One with no limit is counted as the default."""
+    """Return the prompt cache's size in bytes. A cache with no limit is counted as the default size."""
     return DEFAULT_PROMPT_CACHE if mebibytes is None else mebibytes * MIB

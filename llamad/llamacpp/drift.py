@@ -114,7 +114,10 @@ def _slots(requested: RequestedOptions, build: Build) -> None:
 
 
 def _template(requested: RequestedOptions, build: Build) -> None:
-    """With jinja on, any text is taken as the template itself: the name "llama3" would be the whole prompt."""
+    """Check `chat-template`, and turn jinja off for the name of a built-in template.
+
+    With jinja on, any text is taken as the template itself: the name "llama3" would be the whole prompt.
+    """
     option = requested["chat-template"]
     text = str(option.value)
     listed = build.options["chat-template"].description if "chat-template" in build else ""
@@ -135,7 +138,7 @@ def _flash_attention(requested: RequestedOptions, build: Build) -> None:
 
 
 def _reasoning(requested: RequestedOptions, build: Build) -> None:
-    """Both options are shorthand for arguments of the chat template."""
+    """Turn `reasoning` and `reasoning-effort` into chat template arguments, for a build that lacks these shorthands."""
     added = {}
     if "reasoning" in requested and "reasoning" not in build:
         option = requested.pop("reasoning")

@@ -15,7 +15,7 @@ class Endpoint(NamedTuple):
 
     @property
     def address(self) -> str:
-        """Where this machine reaches the server."""
+        """Return the address at which this machine reaches the server."""
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
 
     @property
@@ -24,7 +24,7 @@ class Endpoint(NamedTuple):
 
     @property
     def url(self) -> str:
-        """The base URL for OpenAI clients."""
+        """Return the base URL for OpenAI clients."""
         if self.port is None:
             return f"unix:{self.host}"
         if self.is_worker:

@@ -11,7 +11,7 @@ from llamad.llamacpp.demand import ALL_LAYERS, CACHE_TYPES, Demand
 from llamad.llamacpp.shape import INPUT, OUTPUT, Layer, Shape, layer_of
 
 _EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")
-HOST = -1  # the last of the figures
+HOST = -1  # the index of the host, which comes last in each list of figures
 
 
 class Figures(NamedTuple):
@@ -23,9 +23,9 @@ class Figures(NamedTuple):
 class _Weights(NamedTuple):
     dense: list[int]  # for each layer, and last the output
     experts: list[int]
-    placed: dict[int, int]  # by device, what stays there whatever else moves
-    tied: int  # the output is the input's tensor, which is copied if it goes to a card
-    largest: int  # tensor of a layer
+    placed: dict[int, int]  # by device, the bytes that stay there whatever else moves
+    tied: int  # bytes of the input's tensor if it is also the output, which is copied if it goes to a card
+    largest: int  # bytes of the largest tensor in any layer
 
 
 def _pad(cells: int) -> int:
@@ -37,7 +37,7 @@ def cells_per_stream(demand: Demand) -> int:
 
 
 def layers_on_gpu(demand: Demand) -> int:
-    """The output counts as a layer."""
+    """Return how many layers are on the GPU. The output counts as a layer."""
     return min(ALL_LAYERS if demand.gpu_layers is None else demand.gpu_layers, len(demand.shape.layers) + 1)
 
 
@@ -73,7 +73,7 @@ def _device(target: str) -> int:
 
 
 def _homes(demand: Demand, cards: int) -> list[int]:
-    """The device of each layer, and last of the output."""
+    """Return the device of each layer, followed by the device of the output."""
     count = len(demand.shape.layers)
     moved = layers_on_gpu(demand) if cards else 0
     first = max(count + demand.output_first - moved, 0)
@@ -107,13 +107,13 @@ def _cache(demand: Demand, layer: Layer, cells: int) -> int:
 
 
 def context_bytes(demand: Demand, tokens: int) -> int:
-    """Of one saved slot, without the checkpoints that newer builds add."""
+    """Return the size of one saved conversation, without the checkpoints that newer builds add."""
     one = replace(demand, slots=1, unified=True)
     return sum(_cache(one, layer, tokens) for layer in demand.shape.layers)
 
 
 def checkpoint_bytes(demand: Demand) -> int:
-    """Of one, at its largest. A model with neither windows nor recurrent layers makes none."""
+    """Return the largest size of one checkpoint. A model with neither windows nor recurrent layers makes none."""
     shape, cells = demand.shape, cells_per_stream(demand)
     cells = min(cells, shape.window) if demand.checkpoints.is_trimmed else _window_cells(demand, cells)
     windows = sum(_cell_bytes(demand, layer, cells) for layer in shape.layers if layer.windowed)
@@ -121,7 +121,10 @@ def checkpoint_bytes(demand: Demand) -> int:
 
 
 def _compute(demand: Demand, cells: int, *, output: bool) -> int:
-    """The largest of the steps, since they reuse one buffer. Newer builds need less for the output."""
+    """Return the size of a device's compute buffer, which is that of the largest step, since the steps reuse it.
+
+    Newer builds need less than this for the output.
+    """
     shape, batch = demand.shape, min(demand.batch, cells * demand.streams)
     attention = 16 * shape.width * batch
     if not demand.flash:
@@ -135,7 +138,7 @@ def _compute(demand: Demand, cells: int, *, output: bool) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def estimate(demand: Demand, cards: int) -> tuple[Figures, ...]:
-    """For each card, and last for the host."""
+    """Return the memory that a model takes on each card, followed by what it takes on the host."""
     shape, cells = demand.shape, cells_per_stream(demand)
     found, homes = _weights(shape, demand.overrides), _homes(demand, cards)
     weights, kv, compute = ([0] * (cards + 1) for _ in range(3))

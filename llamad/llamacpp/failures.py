@@ -49,7 +49,7 @@ LOCK_FAILED = "failed to mlock"
 
 class Failure(NamedTuple):
     cause: str
-    is_permanent: bool = True  # another load would only end so again
+    is_permanent: bool = True  # another load would fail in the same way
     is_out_of_memory: bool = False
 
 
@@ -67,7 +67,10 @@ def cause_in(output: list[str]) -> str | None:
 
 
 def explain(name: str, status: int, output: list[str], *, oom_killed: bool = False) -> Failure:
-    """status is an exit code, or minus a signal. Pass no output once it has served: that may hold prompts."""
+    """Return why a server ended. `status` is an exit code, or a signal's number negated.
+
+    Pass no output once the server has taken requests, because it may hold prompts.
+    """
     if oom_killed:
         return Failure("the kernel's OOM killer ended it; lower ctx-size or cache-ram, or stop another model")
     if found := _first_match(output):

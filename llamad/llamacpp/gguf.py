@@ -46,7 +46,7 @@ class Header:
     draft_type: str  # the spec-type under which it drafts for a larger model
     values: dict[str, Value]  # the architecture's own keys, without its name in front
     vocabulary: int
-    tensors: dict[str, int]  # bytes
+    tensors: dict[str, int]  # the size of each, in bytes
 
     @property
     def can_generate(self) -> bool:
@@ -54,7 +54,7 @@ class Header:
 
     @property
     def purpose(self) -> str | None:
-        """For a reranker or an embedder, the option that serves it."""
+        """Return the option that serves a reranker or an embedder, or None for any other model."""
         pooling = self.values.get("pooling_type")
         if pooling == _RANK_POOLING or not self.tensors.keys().isdisjoint(["cls.weight", "cls.output.weight"]):
             return "reranking"
@@ -75,7 +75,7 @@ class _Reader:
         self.position = 0
 
     def _fill(self, count: int) -> int:
-        """Have count bytes at the current position in the buffer, and return where they start in it."""
+        """Make sure that the buffer holds the next `count` bytes, and return where they start in it."""
         if self.position + count > self._size:
             raise EOFError
         if self.position + count > MAX_HEADER_BYTES:
@@ -118,7 +118,10 @@ class _Reader:
             self.position = self._start + at
 
     def value(self, key: str) -> Value:
-        """Of a list of strings, its length. Of other lists, only those that can hold a number for each layer."""
+        """Read one value. A list of strings gives its length.
+
+        Another list is kept only if it is short enough to hold a number for each layer.
+        """
         kind = self.number("I")
         if kind in _SCALARS:
             return self.number(_SCALARS[kind])
@@ -144,7 +147,7 @@ class _Reader:
 
 
 def read_header(path: str) -> Header:
-    """Raises Invalid for a file that is no GGUF or is cut short, and OSError."""
+    """Read a GGUF file's header. Raises Invalid if the file is no GGUF or is cut short, and may raise OSError."""
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         if not (start := file.read(64)).startswith(b"GGUF"):
@@ -218,7 +221,7 @@ def _parse(reader: _Reader, size: int) -> tuple[Header, int]:
 
 
 def other_shards(path: str, header: Header) -> list[str]:
-    """The rest of a split model, which llama.cpp finds by name beside the path that it was given."""
+    """Return the paths of a split model's other shards, which llama.cpp finds by name beside the first."""
     if header.shards == 1:
         return []
     match = SHARD.fullmatch(path)

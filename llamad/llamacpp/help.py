@@ -47,7 +47,10 @@ def parse_help(text: str) -> list[Option]:
 
 
 def _first_negation(flags: list[str]) -> int:
-    """Negations end the list, each short one before its long one: -kvo, --kv-offload, -nkvo, --no-kv-offload."""
+    """Return the index of the first flag that turns a switch off.
+
+    Negations end the list, each short one before its long one: -kvo, --kv-offload, -nkvo, --no-kv-offload.
+    """
     first = next((index for index, flag in enumerate(flags) if flag.startswith("--no-")), len(flags))
     while 0 < first < len(flags) and flags[first - 1].startswith("-n"):
         first -= 1

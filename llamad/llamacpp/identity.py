@@ -19,7 +19,7 @@ _SYSTEM_INI = "/etc/llama.cpp/config.ini"
 
 @dataclass(frozen=True)
 class Identity:
-    """The process's files, and whatever it got beyond its launch."""
+    """The files that a process loaded, and the arguments and variables that it got beyond its launch."""
 
     files: dict[str, Stamp]
     other_arguments: list[str]

@@ -21,7 +21,10 @@ _NOISE = re.compile(r"request: GET \S*/(slots|metrics|health|props) |all slots a
 
 
 def logs_prompts(options: Mapping[str, str], env: Mapping[str, str], build: Build) -> bool:
-    """At its debug level, which was 1 before levels had names, and whose number has moved since."""
+    """Return whether the server logs prompts, which it does at its debug level.
+
+    That level was 1 before levels had names, and its number has moved since.
+    """
     key = build.lookup("verbosity")[0]
     debug = re.search(r"(\d): debug", build.options[key].description) if key in build else None
     level = options.get(key, "0")
@@ -30,7 +33,10 @@ def logs_prompts(options: Mapping[str, str], env: Mapping[str, str], build: Buil
 
 
 def without_prompts(line: str) -> str | None:
-    """For a server that has taken requests. Its errors quote what they could not parse."""
+    """Return the part of a log line that cannot hold a prompt, or None to hide the whole line.
+
+    This is for a server that has taken requests, whose errors quote what they could not parse.
+    """
     if not _OWN_LINE.match(line) or _NOISE.search(line):
         return None
     quoted = _QUOTATION.search(line)

@@ -21,7 +21,7 @@ _SHORT_GRACE_SECONDS = 0.3
 
 @contextlib.contextmanager
 def _process(pid: int) -> Iterator[int]:
-    """A handle that becomes readable when the process ends, and that never names a later one."""
+    """Open a handle that becomes readable when the process ends, and that never names a later process."""
     handle = os.pidfd_open(pid)
     try:
         yield handle
@@ -36,7 +36,7 @@ def _ended(handle: int, wait: float) -> bool:
 
 
 def progress(pid: int) -> tuple[str, ...]:
-    """Changes while the server works. It leaves out the HTTP threads, which our own polling keeps busy."""
+    """Return counters that change while the server works, leaving out the HTTP threads that our polling keeps busy."""
     counters: list[str] = []
     with contextlib.suppress(OSError):
         with open(f"/proc/{pid}/task/{pid}/stat") as file:
@@ -47,7 +47,7 @@ def progress(pid: int) -> tuple[str, ...]:
 
 
 def wait_until_loaded(server: Server, pid: int, on_progress: Callable[[], None] = lambda: None) -> bool:
-    """False when the process ends first. Raises TimeoutError when it has stalled."""
+    """Wait until the server is healthy. Returns False if it ends first, and raises TimeoutError if it stalls."""
     began = checked = progressed = time.monotonic()
     seen = progress(pid)
     with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
@@ -76,7 +76,7 @@ def seconds_until_next_look(server: Server, pid: int) -> float:
 
 
 def drain_and_end(server: Server, pid: int, limit: float, on_wait: Callable[[], None] = lambda: None) -> None:
-    """SIGTERM would stop generation at once, so first wait for an idle moment, up to the limit."""
+    """Wait up to `limit` seconds for an idle moment, and then end the server. SIGTERM stops generation at once."""
     deadline = time.monotonic() + limit
     with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
         while time.monotonic() < deadline and (wait := seconds_until_next_look(server, pid)):
@@ -87,7 +87,7 @@ def drain_and_end(server: Server, pid: int, limit: float, on_wait: Callable[[], 
 
 
 def end(pid: int) -> None:
-    """One that has nothing to finish."""
+    """End a server that has no requests to finish."""
     with contextlib.suppress(ProcessLookupError), _process(pid) as handle:
         _end(handle, _SHORT_GRACE_SECONDS)
 

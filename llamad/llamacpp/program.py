@@ -20,7 +20,7 @@ Stamp = tuple[int, int, int, int]
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
-    """Changes whenever the file does."""
+    """Return a value that changes whenever the file does."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -36,12 +36,12 @@ def stamp_if_any(path: str) -> Stamp | None:
 
 
 def as_recorded(stamp: Stamp | None) -> list[int]:
-    """The part that a launch keeps. Without the ctime, since a chmod does not change what a server loaded."""
+    """Return the part of a stamp that a launch keeps. The ctime is left out, since a chmod changes nothing loaded."""
     return list(stamp or ())[:3]
 
 
 def command_words(binary: list[str] | None, search_path: str) -> list[str]:
-    """The program and its first arguments. A bare name is looked up; a path stays as written."""
+    """Return the program and its first arguments. A bare name is looked up, and a path stays as written."""
     program, *words = binary or ["llama-server"]
     if not words and (unified := re.fullmatch(r"((?:.*/)?llama) +(serve|server)", program)):
         program, words = unified[1], [unified[2]]
@@ -64,7 +64,7 @@ class _Elf(NamedTuple):
 
 @dataclass
 class Libraries:
-    """What a program loads from outside the system's own library path."""
+    """The files that a program loads from outside the system's own library path."""
 
     files: dict[str, str] = field(default_factory=dict)  # path -> the file that asks for it
     # Folders beside the program that the loader would not search, as in a build that was moved.
@@ -72,7 +72,7 @@ class Libraries:
 
 
 def find_libraries(program: str, library_path: str) -> Libraries:
-    """Reads ELF headers: ldd would run the program's loader as root."""
+    """Find a program's libraries by reading ELF headers, because ldd would run the program's loader as root."""
     found, read_elf = Libraries(), functools.cache(_read_elf)  # most libraries ask for the same few
     home = os.path.dirname(program)
     nearby = [home, *(os.path.join(os.path.dirname(home), name) for name in ("lib", "lib64"))]

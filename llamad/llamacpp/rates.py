@@ -13,7 +13,7 @@ class Reading(NamedTuple):
 
 
 def decode_rates(before: Reading | None, now: Reading) -> dict[int, float]:
-    """A rate for each slot that was decoding the same request at both times."""
+    """Return the rate of each slot that was decoding the same request at both readings."""
     if before is None or now.time <= before.time:
         return {}
     earlier = {(slot.id, slot.task): slot.decoded for slot in before.slots if slot.phase == "decode"}
@@ -29,13 +29,20 @@ def _grown(before: Reading, now: Reading, name: str) -> float:
 
 
 def finished_speed(before: Reading | None, now: Reading, kind: str) -> float | None:
-    """Of the work that ended between the readings, by the server's own clock. The kind is prompt or generated."""
+    """Return the speed of the work that ended between two readings, by the server's own clock.
+
+    `kind` is "prompt" or "generated".
+    """
     seconds = _grown(before, now, f"{kind}_seconds") if before else 0
     return _grown(before, now, f"{kind}_tokens") / seconds if before and seconds else None
 
 
 def decode_total(before: Reading | None, now: Reading, rates: Mapping[int, float]) -> float | None:
-    """The server counts a request's tokens only at its end, and the slots never show one that fell between readings."""
+    """Return the tokens per second over all slots, or None if that is not known.
+
+    This needs both slots and counters: the server counts a request's tokens only at its end, and the slots never show a
+    request that fell between two readings.
+    """
     if not (before and rates):
         unknown = not now.slots or any(slot.phase == "decode" for slot in now.slots)
         return sum(rates.values()) or finished_speed(before, now, "generated") or (None if unknown else 0)
@@ -45,16 +52,19 @@ def decode_total(before: Reading | None, now: Reading, rates: Mapping[int, float
 
 
 class Prefill(NamedTuple):
-    """One request's count, which moves once for each batch, and when it was seen to move."""
+    """The progress of one request's prefill. Its count of tokens moves once for each batch."""
 
     task: int | None
     done: int
-    since: float | None  # None until that has been seen
+    since: float | None  # when the count was last seen to move; None until it has been
     rate: float | None
 
 
 def follow_prefill(before: Mapping[int, Prefill], now: Reading) -> dict[int, Prefill]:
-    """A batch can take longer than the time between readings, so a rate stands until the next batch ends."""
+    """Return the progress of each slot that is in prefill.
+
+    A batch can take longer than the time between readings, so a rate stands until the next batch ends.
+    """
     found = {}
     for slot in now.slots:
         if slot.phase == "prefill" and slot.prefilled is not None:

@@ -22,6 +22,7 @@ class RequestedOption:
     entry: Entry
 
     def but(self, value: Any) -> "RequestedOption":
+        """Return a copy with another value, which still points at the same line of the file."""
         return replace(self, value=value)
 
 

@@ -17,13 +17,13 @@ class Slot(NamedTuple):
     # Builds up to b9222 give neither.
     filled: int | None = None
     prefilled: int | None = None
-    adapters: object = None  # their scales in its latest request
+    adapters: object = None  # the scales of the adapters in its latest request
 
 
 class Metrics(NamedTuple):
     running: int
     queued: int
-    counters: dict[str, float]  # those that this build has
+    counters: dict[str, float]  # only the counters that this build has
 
 
 _COUNTERS = {
@@ -48,6 +48,8 @@ class Overdue(NoAnswer):
 
 
 class Server:
+    """A client for one running llama-server."""
+
     def __init__(self, endpoint: Endpoint, key: str | None = None, timeout: float = 2) -> None:
         self.endpoint = endpoint
         self._headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
@@ -90,7 +92,7 @@ class Server:
         return self.endpoint.sleeps and bool(re.search(rb'"is_sleeping": ?true', self._get("/props")))
 
     def build(self) -> str:
-        """What the server says that it is, which a wrapper script's own file does not tell."""
+        """Return the build that the server says it is, which cannot be told from a wrapper script's file."""
         try:
             return str(json.loads(self._get("/props"))["build_info"])
         except (NoAnswer, *_UNREADABLE):
@@ -115,7 +117,7 @@ class Server:
             raise NoAnswer("/lora-adapters") from error
 
     def move_slot(self, slot: int, action: str, name: str) -> int:
-        """Save, restore or erase it. Returns how many tokens that was."""
+        """Save, restore or erase a slot, and return how many tokens it held."""
         try:
             answer = self.post(f"/slots/{slot}?action={action}", {"filename": name})
             return int(answer[f"n_{action}d"])
@@ -123,7 +125,7 @@ class Server:
             raise NoAnswer("/slots") from error
 
     def busy(self) -> bool:
-        """Whether a stop would cut a request."""
+        """Return whether a stop would cut a request short."""
         try:
             if self.asleep():
                 return False

@@ -33,10 +33,10 @@ class Layer(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Shape:
     architecture: str
-    known: bool  # else its cache is only guessed
+    known: bool  # if not, its cache is only guessed
     layers: tuple[Layer, ...] = field(repr=False)
     tensors: dict[str, int] = field(repr=False)
-    loaded_layers: int  # the rest only draft, but they count in a split
+    loaded_layers: int  # the other layers only draft, but they count in a split
     weights: int
     trained: int
     window: int
@@ -56,11 +56,11 @@ def layer_of(tensor: str) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def shape_of(shards: tuple[Header, ...]) -> Shape | None:
-    """None for a header that does not describe a model."""
+    """Return a model's shape, or None if the header does not describe a model."""
     header = shards[0]
 
     def number(key: str, layer: int | None = None) -> int:
-        """Many keys hold either one number, or one for each layer."""
+        """Return a key's number. Many keys hold one for each layer; with no `layer`, that gives the largest."""
         value = header.values.get(key)
         if isinstance(value, tuple):
             value = max(value if layer is None else value[layer : layer + 1], default=0)

@@ -31,7 +31,7 @@ def takes_path(key: str, option: Option) -> bool:
 
 
 def spell(key: str, option: Option, value: Any, place_path: Callable[[str], str]) -> list[Words]:
-    """Each use of the option that a value calls for. Every path goes through place_path."""
+    """Return each use of the option that a value calls for. Every path goes through `place_path`."""
     if option.arity == 0:
         return _switch(option, value)
     flag = option.on[-1]
@@ -60,7 +60,10 @@ def _switch(option: Option, value: Any) -> list[Words]:
 
 
 def _items(key: str, value: Any) -> list[Any]:
-    """Lists that are typed the way one build joins them are taken apart, since another build repeats them."""
+    """Return a value as a list.
+
+    Text that is joined as one build wants it is split, since another repeats the option.
+    """
     if isinstance(value, list):
         return value
     if isinstance(value, str) and key in _PATH_LISTS:
@@ -134,7 +137,7 @@ def _boolean_word(option: Option, value: bool) -> str:
 
 
 def _check_number(option: Option, word: str) -> None:
-    """llama-server reads the digits in front and drops the rest in silence: "32k" would be 32."""
+    """Refuse a number that llama-server would misread. It silently drops what follows the digits: "32k" would be 32."""
     if _NUMBER.fullmatch(word):
         # Fractions print their default with a point.
         if re.search(r"default: -?\d+[,);]", option.description) and not re.fullmatch(r"[-+]?\d+(\.0)?", word):
@@ -146,7 +149,7 @@ def _check_number(option: Option, word: str) -> None:
 
 
 def _check_item(key: str, item: str, value: Any) -> None:
-    """Mistakes that llama-server's own parser lets through."""
+    """Refuse the mistakes that llama-server's own parser lets through."""
     if key in ("tensor-split", "fit-target") and not _NUMBER.fullmatch(item):
         raise Invalid(f"{shown(item)} is not a plain number", "write a list of numbers, such as [3, 1]")
     if key == "ctx-size" and item.startswith("-"):

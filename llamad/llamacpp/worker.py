@@ -21,11 +21,11 @@ class Worker(Server):
         return ""
 
     def healthy(self) -> bool:
-        """It listens."""
+        """Return whether the worker is listening on its port."""
         return bool(re.search(rf":{self.endpoint.port:04X} 0{{8}}:0000 0A ", self._proc("net/tcp")))
 
     def busy(self) -> bool:
-        """An idle model stays connected, so only its work tells."""
+        """Return whether the worker computes during a short wait. An idle model stays connected, so only work tells."""
 
         def work() -> object:
             return self._proc("stat").rpartition(")")[2].split()[11:13], re.findall("ctxt.*", self._proc("status"))

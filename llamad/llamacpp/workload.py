@@ -22,7 +22,7 @@ class Speed(NamedTuple):
 
 
 def _text(server: Server, tokens: int) -> str:
-    """Of about that many tokens."""
+    """Return random text of about this many tokens."""
     pick = random.choice
     sentences = [
         f"On day {random.randrange(1000)} the {pick(_PEOPLE)} {pick(_DEEDS)} a {pick(_THINGS)} at the {pick(_PLACES)}."
@@ -33,7 +33,7 @@ def _text(server: Server, tokens: int) -> str:
 
 
 def measure(server: Server, depth: int, route: str, decoded: int = DECODED_TOKENS) -> Speed:
-    """The route is chat/completions, embeddings or rerank. Raises NoAnswer."""
+    """Time one request of about `depth` tokens to chat/completions, embeddings or rerank. Raises NoAnswer."""
     try:
         text, began = _text(server, depth), time.monotonic()
         if route != "chat/completions":

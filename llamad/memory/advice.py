@@ -10,14 +10,14 @@ _LEAST_CONTEXT = 512
 
 
 def largest_context(need: Need, demand: Demand, room: FreeBytes) -> int | None:
-    """For one request, up to the trained length."""
+    """Return the largest context for one request that fits, up to the trained length."""
     search = Search(need, room)
     context = search.largest_context(demand, _LEAST_CONTEXT, demand.shape.trained)
     return context if context and search.fits(at_context(demand, context)) else None
 
 
 def fixes(need: Need, demand: Demand, room: FreeBytes) -> list[str]:
-    """Each is enough by itself. `demand` has its context set."""
+    """Return changes that each make the model fit by themselves. `demand` must have its context set."""
     search, found = Search(need, room), []
     if context := largest_context(need, demand, room):
         found.append(f"less context: ctx-size = {context * demand.streams}")

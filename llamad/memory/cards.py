@@ -19,15 +19,15 @@ _ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.\d")
 @dataclass(frozen=True)
 class Card:
     vendor: str
-    address: str  # 0000:01:00.0; empty off the PCI bus
+    address: str  # such as 0000:01:00.0; empty for a card that is not on the PCI bus
     name: str
     uuid: str = ""
     total: int | None = None
     integrated: bool = False
     shared: bool = False  # what it holds comes out of the host's memory
     bandwidth: float = 0  # GB/s, which is what bounds tok/s; 0 when not known
-    minor: int | None = None  # names /dev/nvidiaN, and is not the index
-    render: str = ""  # /dev/dri/renderD128
+    minor: int | None = None  # the N in /dev/nvidiaN, which is not the card's index
+    render: str = ""  # its render node, such as /dev/dri/renderD128
     kfd: tuple[int, int] | None = None  # its node in ROCm's order, and its id there
     fault: str = ""  # why it cannot be used now
 
@@ -49,17 +49,17 @@ class Offer(NamedTuple):
 
 
 class CardMissing(Invalid):
-    """Early in a boot, this may pass."""
+    """A card that the model needs is not there or not ready. Early in a boot, it may only be late."""
 
 
 def unlisted(name: str) -> Card:
-    """A device that is on no PCI bus, or that has a driver which llamad does not read."""
+    """Return a card for a device that is on no PCI bus, or that has a driver which llamad does not read."""
     is_software = bool(re.match(r"(?i)llvmpipe|lavapipe|swiftshader", name))
     return Card(OTHER, "", name.partition(" (LLVM")[0], integrated=is_software, shared=is_software)
 
 
 def match(devices: list[Device], cards: list[Card]) -> list[Offer]:
-    """The card behind each device. The listing has no addresses, so among twins this is a guess."""
+    """Find the card behind each device. The listing has no addresses, so among identical cards this is a guess."""
     pairs = [(device, card) for device in devices for card in cards if not card.fault and _may_be(device, card)]
     found: dict[Device, Card] = {}
     for device, card in sorted(pairs, key=lambda pair: _distance(*pair)):
@@ -92,18 +92,18 @@ def _distance(device: Device, card: Card) -> tuple[bool, int, int]:
 
 
 def best_offers(offers: list[Offer]) -> list[Offer]:
-    """Each card once, through its maker's own backend where the binary has it."""
+    """Return one offer for each card, through its maker's own backend where the binary has it."""
     native = {offer.card.id for offer in offers if offer.backend != VULKAN}
     return [offer for offer in offers if offer.backend != VULKAN or offer.card.id not in native]
 
 
 def rank(cards: Sequence[Card]) -> int:
-    """0 for the CPU, 1 for integrated cards and 2 with a discrete one."""
+    """Return 0 for no cards, 1 for only integrated cards, and 2 if a card is discrete."""
     return max((2 - card.integrated for card in cards), default=0)
 
 
 def numbered(cards: Sequence[Card]) -> list[Card]:
-    """What an index counts. An integrated card has one only where no card is discrete."""
+    """Return the cards that have an index, in its order. An integrated card has one only if no card is discrete."""
     ordered = sorted((card for card in cards if card.address), key=lambda card: card.address)
     return [card for card in ordered if not card.integrated] or ordered
 

@@ -11,11 +11,13 @@ _LEAST_CHECKPOINTS = 4
 
 
 class Growth(NamedTuple):
+    """The RAM that is planned for a server's prompt cache and checkpoints."""
+
     prompt_cache: int
-    checkpoints: int  # if every slot had its most
-    # Of those, no more than its share. Slots seldom all have their most, and no model should be evicted for that.
+    checkpoints: int  # bytes if every slot had its most checkpoints
+    # The part of that within its share. Slots seldom all have their most, and no model should be evicted for that.
     reserved: int
-    options: dict[str, str]  # that lower what the user has left open
+    options: dict[str, str]  # options that lower the sizes which the user has left open
 
 
 def plan_growth(demand: Demand, spare: int, sharers: int) -> Growth:
@@ -35,5 +37,8 @@ def plan_growth(demand: Demand, spare: int, sharers: int) -> Growth:
 
 
 def _steps(room: int, size: int) -> int:
-    """How many fit. A power of two, so that a little more or less free memory gives the same files."""
+    """Return how many of this size fit, rounded down to a power of two.
+
+    The rounding lets a little more or less free memory give the same generated files.
+    """
     return 1 << (room // size).bit_length() - 1 if room >= size else 0

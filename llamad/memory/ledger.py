@@ -10,12 +10,16 @@ from llamad.memory.placement import HOST, MAX_CONTEXT, MIN_CONTEXT, FreeBytes, N
 
 
 class Holding(NamedTuple):
+    """The bytes that one model holds in one pool."""
+
     total: int
     firm: int  # the rest is caches that may not grow, and weights that can be read again
 
 
 @dataclass(frozen=True)
 class Pool:
+    """The memory of one card or of the host, and who holds it."""
+
     name: str
     total: int
     others: int = 0  # used by programs that are not llamad's models
@@ -28,6 +32,7 @@ class Pool:
 
     @property
     def within_reach(self) -> int:
+        """Return the most that one more model could get, counting swap and whatever others hold that is not firm."""
         return self.total + self.swap - self.others - sum(holding.firm for holding in self.held.values())
 
     def holders(self) -> str:
@@ -43,17 +48,20 @@ Pools = dict[str, Pool]
 class Tenant(NamedTuple):
     name: str
     reserved: dict[str, Holding]
-    in_use: dict[str, int]  # where it is known what the process has now
+    in_use: dict[str, int]  # by pool, what the process has now, where that is known
 
 
 def holdings(placement: Placement, measured: Mapping[str, int]) -> dict[str, Holding]:
-    """What a launch really took wins over its estimate."""
+    """Return what a model holds in each pool. What its launch really took wins over the estimate."""
     planned = {pool: Holding(use.total, use.firm) for pool, use in placement.uses.items()}
     return planned | {pool: Holding(used, used) for pool, used in measured.items()}
 
 
 def pool(name: str, key: str, total: int, used: int | None, tenants: Sequence[Tenant], swap: int = 0) -> Pool:
-    """A reservation stays even while its memory is not in use: an idle AMD card moves a model out to the host."""
+    """Build one pool from the memory in use and the models' reservations.
+
+    A reservation stays even while its memory is not in use, because an idle AMD card moves a model out to the host.
+    """
     held, ours = {}, 0
     for tenant in tenants:
         reserved, now = tenant.reserved.get(key, Holding(0, 0)), tenant.in_use.get(key)
@@ -87,7 +95,10 @@ def _is_whole(placement: Placement) -> bool:
 
 
 def plan_together(needs: Sequence[Need], room: FreeBytes) -> dict[str, Placement]:
-    """Every open context gets the same size first, and then each takes what is left on its own cards."""
+    """Place several models at once.
+
+    Every open context gets the same size first, and then each takes what is left on its own cards.
+    """
     ordered = sorted(needs, key=_precedence)
 
     def at_most(limit: int) -> dict[str, Placement]:
@@ -99,7 +110,7 @@ def plan_together(needs: Sequence[Need], room: FreeBytes) -> dict[str, Placement
         return placed
 
     def is_even(limit: int) -> bool:
-        """No model loses a layer by it, and each whole one with an open context gets that much."""
+        """Return whether this limit costs no model a layer, and each whole one with an open context gets that much."""
         placed = at_most(limit)
         for need in ordered:
             now, before, demand = placed[need.name], narrow[need.name], need.demand
@@ -122,14 +133,15 @@ def plan_together(needs: Sequence[Need], room: FreeBytes) -> dict[str, Placement
 
 
 def _precedence(need: Need) -> tuple[bool, int, str]:
-    """Those with no choice of card, then the large ones."""
+    """Return a sort key that puts models with no choice of card first, and then the large ones."""
     return need.may_choose, -need.demand.shape.weights if need.demand else 0, need.name
 
 
 def decide(need: Need, enabled: Sequence[Need], pools: Pools, coming: Collection[str] = ()) -> Placement:
-    """The enabled models are planned as one, so that none depends on which started first.
+    """Return where a model goes now.
 
-    `coming` are those whose start is queued. One that is just stopped pushes no other to the CPU.
+    The enabled models are planned together, so that none depends on which started first. `coming` are the models whose
+    start is queued. A model that is merely stopped pushes no other to the CPU.
     """
     planned = plan_together(enabled, {key: found.total - found.others for key, found in pools.items()})
     running = {name for found in pools.values() for name in found.held}
@@ -149,7 +161,7 @@ def _needed(placement: Placement, key: str) -> int:
 
 
 def refusal(need: Need, placement: Placement, pools: Pools) -> str | None:
-    """Only for what surely cannot fit: the weights and the cache alone are too much."""
+    """Return why a model surely cannot fit, or None. It is sure only if the weights and cache alone are too much."""
     if not (need.sure and need.demand and need.demand.shape.known):
         return None
     uses = placement.uses
@@ -169,7 +181,7 @@ def refusal(need: Need, placement: Placement, pools: Pools) -> str | None:
 
 
 def paging(need: Need, placement: Placement, pools: Pools) -> str | None:
-    """Mapped weights need not all be in memory, but then each token waits for the disk."""
+    """Return a warning if the mapped weights cannot all be in memory, so that each token waits for the disk."""
     use, host = placement.uses.get(HOST), pools[HOST]
     if not use or need.may_page or not use.pageable or use.firm + use.pageable <= host.within_reach - host.swap:
         return None
@@ -178,6 +190,7 @@ def paging(need: Need, placement: Placement, pools: Pools) -> str | None:
 
 
 def crowding(pools: Iterable[Pool]) -> str:
+    """Say how much each pool has free, and who holds the rest."""
     return " and ".join(
         f"{found.name} has {size(max(found.within_reach - found.swap, 0))} free of {size(found.total)}"
         + (f" (held by {holders})" if (holders := found.holders()) else "")

@@ -24,7 +24,7 @@ FreeBytes = Mapping[str, int]  # free bytes, by card and for the host
 
 
 class Use(NamedTuple):
-    """Of one card, or of the host."""
+    """The bytes that a model uses on one card, or on the host."""
 
     weights: int = 0
     kv: int = 0
@@ -33,11 +33,11 @@ class Use(NamedTuple):
     prompt_cache: int = 0
     shared: int = 0  # what it holds on cards that have no memory of their own
     pageable: int = 0  # the part of the weights that the kernel may drop and read again
-    checkpoints: int = 0  # what is reserved for them
+    checkpoints: int = 0  # what is reserved for its checkpoints
 
     @property
     def growth(self) -> int:
-        """What it takes only as it works."""
+        """Return the memory that the model takes only as it works."""
         return self.prompt_cache + self.checkpoints
 
     @property
@@ -46,27 +46,29 @@ class Use(NamedTuple):
 
     @property
     def firm(self) -> int:
-        """Without it, the model does not load."""
+        """Return the memory without which the model does not load."""
         return self.total - self.growth - self.pageable
 
     @property
     def floor(self) -> int:
-        """The part that is known to the byte."""
+        """Return the part of the firm memory that is known to the byte."""
         return self.weights - self.pageable + self.kv
 
 
 @dataclass(frozen=True)
 class Need:
+    """What one model asks of the ledger: its demand for memory, and the cards that it may use."""
+
     name: str
     demand: Demand | None  # None for a model whose header is not here, or does not give its shape
     cards: tuple[Card, ...] = ()
-    overheads: tuple[int, ...] = ()  # of the driver, for each card
-    may_choose: bool = False  # among the cards; else it uses them all, in this order
+    overheads: tuple[int, ...] = ()  # what the driver takes on each card
+    may_choose: bool = False  # it may use only some of the cards; otherwise it uses them all, in this order
     may_spill: bool = True
     may_page: bool = False
     sure: bool = True
-    basis: str = ""  # a placement holds for as long as this stays the same
-    files: str = ""  # and what a launch taught, for as long as this does
+    basis: str = ""  # a digest; a placement holds for as long as this stays the same
+    files: str = ""  # a digest; what was learned from a launch holds for as long as this stays the same
 
 
 def cards_of(needs: Iterable[Need | None]) -> list[Card]:
@@ -75,20 +77,22 @@ def cards_of(needs: Iterable[Need | None]) -> list[Card]:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a model goes, with what context, and what it uses there."""
+
     basis: str
     cards: list[str]
-    options: dict[str, str] = field(default_factory=dict)  # what it adds to the user's
+    options: dict[str, str] = field(default_factory=dict)  # the options that it adds to the user's
     uses: dict[str, Use] = field(default_factory=dict)
     context: int | None = None  # for one request
     gpu_layers: int | None = None
     layers: int | None = None
     spill: str = ""  # what is on the CPU that the user did not put there
     fits: bool = True
-    checkpoint_bytes: int = 0  # if every slot had its most
+    checkpoint_bytes: int = 0  # if every slot had its most checkpoints
 
     @property
     def outline(self) -> object:
-        """What a user would notice."""
+        """Return the parts of the placement in which a user would notice a change."""
         return self.cards, self.context, self.spill, self.fits
 
 
@@ -99,7 +103,7 @@ class Candidate(NamedTuple):
 
 
 def last_true(values: Sequence[int], holds: Callable[[int], object]) -> int | None:
-    """It holds up to some value, and for none after that."""
+    """Return the last value for which `holds` is true. It must be true up to some value, and for none after that."""
     if values and holds(values[-1]):
         return values[-1]
     count = bisect.bisect_left(values, True, key=lambda value: not holds(value))
@@ -107,7 +111,7 @@ def last_true(values: Sequence[int], holds: Callable[[int], object]) -> int | No
 
 
 class Search:
-    """Questions about one model in one room."""
+    """Searches for ways to fit one model into the given free memory."""
 
     def __init__(self, need: Need, room: FreeBytes) -> None:
         self._request, self._room = need, room
@@ -129,7 +133,10 @@ class Search:
         return Candidate(demand, cards, uses)
 
     def slack(self, candidate: Candidate) -> list[int]:
-        """For each card."""
+        """Return the bytes that would be left on each card after its margin.
+
+        A negative number means too little room.
+        """
         on_host = self._room[HOST] - candidate.uses[HOST].firm
         slack = [(self._room[card.id] - candidate.uses[card.id].total, card.shared) for card in candidate.cards]
         left = [(min(size, on_host) if shared else size) - self._margin for size, shared in slack]
@@ -138,12 +145,15 @@ class Search:
         return left
 
     def host_has_room(self, candidate: Candidate) -> bool:
-        """Weights that could never all be in memory are read from disk as needed, whatever the context."""
+        """Return whether the host has room for its part of the model.
+
+        Weights that could never all be in memory are not counted: they are read from disk whatever the context.
+        """
         use, room = candidate.uses[HOST], self._room[HOST] - _HOST_MARGIN
         return use.firm + use.pageable * (use.pageable < room) <= room
 
     def balanced(self, demand: Demand, cards: tuple[Card, ...]) -> Candidate:
-        """With the user's split, or else with layers moved from card to card until all have room."""
+        """Spread a model over cards with the user's split, or else by moving layers until all cards have room."""
         if len(cards) < 2 or demand.split:
             return self.candidate(demand, cards)
         layers, free = layers_on_gpu(demand), [max(self._room[card.id], 1) for card in cards]
@@ -161,7 +171,7 @@ class Search:
             counts[slack.index(max(slack))] += 1
 
     def on_cards(self, demand: Demand) -> Candidate | None:
-        """On the first choice of cards that has room."""
+        """Return the model on the first choice of cards that has room, or None if none has."""
         candidates = (self.balanced(demand, cards) for cards in self.choices)
         return next((candidate for candidate in candidates if min(self.slack(candidate), default=0) >= 0), None)
 
@@ -169,7 +179,10 @@ class Search:
         return bool((candidate := self.on_cards(demand)) and self.host_has_room(candidate))
 
     def context_fits(self, demand: Demand) -> bool:
-        """Where the cache is on cards, a smaller one would not help a host that is short of memory."""
+        """Return whether the context fits. The host counts only if it holds some cache, or a card shares its memory.
+
+        Where the cache is on cards, a smaller one would not help a host that is short of memory.
+        """
         candidate = self.on_cards(demand)
         return bool(
             candidate
@@ -177,7 +190,7 @@ class Search:
         )
 
     def largest_context(self, demand: Demand, low: int, high: int) -> int | None:
-        """For one request."""
+        """Return the largest context for one request, from `low` to `high`, that fits."""
         sizes = [*range(min(low, high), high, min(low, _STEP)), high]
         return last_true(sizes, lambda size: self.context_fits(at_context(demand, size)))
 
@@ -191,7 +204,7 @@ class Search:
 
 
 def by_speed(cards: Sequence[Card]) -> list[Card]:
-    """An integrated card counts only when there is no other."""
+    """Return the cards, the fastest first. An integrated card is included only if there is no other."""
     discrete = [card for card in cards if not card.integrated]
     return sorted(discrete or cards, key=lambda card: (-card.bandwidth, -(card.total or 0), card.address))
 
@@ -201,7 +214,10 @@ def at_context(demand: Demand, per_request: int) -> Demand:
 
 
 def place(need: Need, room: FreeBytes, limit: int = MAX_CONTEXT, sharers: int = 1) -> Placement:
-    """`limit` bounds a context that the user left open. `sharers` models share the host's spare memory."""
+    """Return the best placement of a model in this free memory.
+
+    `limit` bounds a context that the user left open. `sharers` is how many models share the host's spare memory.
+    """
     if not (asked := need.demand):
         cards = by_speed(need.cards) if need.may_choose else need.cards
         return Placement(need.basis, [card.id for card in cards])
@@ -239,7 +255,10 @@ def place(need: Need, room: FreeBytes, limit: int = MAX_CONTEXT, sharers: int = 
 
 
 def _spilled(search: Search, asked: Demand, narrow: Demand, widest: Callable[[Demand], Demand]) -> tuple[Demand, str]:
-    """Experts go first, since a token uses only a few of them."""
+    """Move enough of a model to the CPU for the rest to fit, and say what was moved.
+
+    Experts go first, since a token uses only a few of them.
+    """
     count, experts = len(asked.shape.layers), ""
     if asked.shape.has_experts and not (asked.overrides or asked.cpu_experts):
         wide = widest(replace(asked, cpu_experts=count))
@@ -252,7 +271,10 @@ def _spilled(search: Search, asked: Demand, narrow: Demand, widest: Callable[[De
 
 
 def _options(need: Need, asked: Demand, candidate: Candidate) -> dict[str, str]:
-    """Where the sums are not sure, llama.cpp's own fitting has the last word on layers."""
+    """Return the options that carry out a placement.
+
+    Where the estimate is not sure, llama.cpp's own fitting has the last word on layers.
+    """
     demand = candidate.demand
     options = {} if asked.context else {"ctx-size": str(demand.context)}
     if need.sure:

@@ -19,6 +19,8 @@ def within_limit(pools: Pools, pinned: Collection[str], limit: int | None) -> Po
 
 
 class Room:
+    """Answers the scheduler's questions about memory, from one snapshot of the pools."""
+
     def __init__(
         self,
         needs: Mapping[str, Need | None],
@@ -27,9 +29,9 @@ class Room:
         movable: Collection[str],
         coming: Collection[str] = (),
     ) -> None:
-        """`pools` are as each model that wants to start sees them. `movable` are the on-demand and leaving models.
+        """Take a snapshot. `pools` holds the pools as each model that wants to start sees them.
 
-        `planned` and `coming` are as for `ledger.decide`.
+        `movable` are the on-demand and leaving models. `planned` and `coming` are as for `ledger.decide`.
         """
         self._coming = coming
         self._needs, self._planned, self._pools, self._movable = needs, planned, pools, frozenset(movable)
@@ -73,7 +75,10 @@ class Room:
         return self._refusal(name) is not None
 
     def obstacle(self, name: str) -> str | None:
-        """A pinned model is an obstacle even where it would only push this one to the CPU."""
+        """Return why a model cannot run even with every on-demand model gone, or None if it can.
+
+        A pinned model is an obstacle even where it would only push this one to the CPU.
+        """
         if not ((need := self._needs.get(name)) and need.demand):
             return None
         pinned = sorted({holder for pool in self._pools[name].values() for holder in pool.held} - self._movable)
@@ -91,6 +96,7 @@ class Room:
         return self._refusal(name)
 
     def is_enough(self, name: str, gone: frozenset[str]) -> bool:
+        """Return whether the model runs as well with these models gone as with every movable one gone."""
         if not (need := self._needs.get(name)) or gone >= self._movable:
             return True
         if not need.demand:  # its size is not known, so it gets its cards to itself

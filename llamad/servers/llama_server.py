@@ -62,7 +62,7 @@ class ServerCompilation(Compilation):
 
     @functools.cached_property
     def headers(self) -> dict[str, list[tuple[Header, ...]]]:
-        """By option."""
+        """Return the headers of the GGUF files that have been read so far, by option."""
         return {}
 
     def run(self) -> Launch | None:
@@ -209,7 +209,7 @@ class ServerCompilation(Compilation):
     def _place(
         self, given: dict[str, str], build: Build, path: str | None
     ) -> tuple[pinning.Pin, Placement, dict[str, str]]:
-        """Also the options that llamad adds for it."""
+        """Place the model. Return its pin, its placement, and the options that llamad adds to carry that out."""
         gpus, name = self.gpus, self.config.name
         learned = Store(self.layout).learned(name, memory.files_digest(self.files.stamps, self.env, self.config["rpc"]))
         gpus.add_remote(rpc.offers(self.config["rpc"], self.layout))
@@ -235,7 +235,7 @@ class ServerCompilation(Compilation):
         return pin, placement, {key: value for key, value in chosen.items() if key in open_keys and key in build}
 
     def _fit_params(self, words: list[str]) -> str:
-        """Its output, or nothing where it does not come with the binary."""
+        """Run llama-fit-params and return its output, which is empty if the tool does not come with the binary."""
         tool = os.path.join(os.path.dirname(self.command[0]), "llama-fit-params")
         try:
             routes = [

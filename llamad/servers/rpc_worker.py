@@ -79,7 +79,10 @@ class WorkerCompilation(Compilation):
         return allowed
 
     def _binary(self) -> list[str]:
-        """Where `binary` is a llama-server, as under [defaults], the RPC server of the same build."""
+        """Return the worker's command.
+
+        If `binary` names a llama-server, as it may under [defaults], this finds the RPC server of the same build.
+        """
         binary: list[str] = self.config["binary"] or ["llama-server"]
         if self.config["binary"] and os.path.basename(binary[0]) not in ("llama-server", "llama"):
             return binary

@@ -64,7 +64,7 @@ def _known() -> frozenset[str]:
 
 @functools.lru_cache(maxsize=256)
 def _verify(lines: str) -> tuple[list[tuple[int, str]], list[str]]:
-    """What systemd says of single lines, by their index, and why it would refuse the whole unit."""
+    """Return what systemd says about single lines, by their index, and why it would refuse the whole unit."""
     head = "[Unit]\nDefaultDependencies=no\n[Service]\nDynamicUser=yes\nExecStart=/bin/true\n"
     with tempfile.TemporaryDirectory() as folder:
         unit = Path(folder, "llamad-check@model.service")

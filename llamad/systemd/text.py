@@ -13,12 +13,12 @@ Directive = tuple[str, str]
 
 
 def own_id(name: str) -> str:
-    """A user and group name for one model alone. Its own name may be too long, or not allowed."""
+    """Return a user and group name for one model alone. The model's own name may be too long, or not allowed."""
     return f"llamad-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
 
 def _word(text: str) -> str:
-    """For the directives that take C escapes: ExecStart and Environment."""
+    """Quote a word for the directives that take C escapes: ExecStart and Environment."""
     if re.fullmatch(r"[\w@+=:,./-]+", text, re.ASCII):
         return text
     parts = (
@@ -29,21 +29,21 @@ def _word(text: str) -> str:
 
 
 def _path(text: str) -> str:
-    """For lists of paths, where a backslash only protects the next character and a colon separates."""
+    """Quote a path for a list of paths, where a backslash only protects the next character and a colon separates."""
     if re.fullmatch(r"[\w@+=,./-]+", text, re.ASCII):
         return text
     return '"' + re.sub(r'[\\":]', r"\\\g<0>", text) + '"'
 
 
 def _literal_argv(argv: list[str]) -> list[str]:
-    """Arguments that systemd's expansion of $ turns back into these."""
+    """Escape the arguments so that systemd's expansion of $ turns them back into these."""
     if re.search(r"""["'\\$*?\[]""", argv[0]):  # systemd refuses such a program's path
         argv = ["/bin/sh", "-c", 'exec "$0" "$@"', *argv]
     return [word.replace("$", "$$") for word in argv]
 
 
 def sandbox_directives(sandbox: Sandbox, identity: str) -> list[Directive]:
-    """What one model adds to the template's sandbox. Probes get the same. Any % is not yet doubled."""
+    """Return what one model adds to the template's sandbox. Probes get the same. Any % is not yet doubled."""
     # A group of its own even under `user`: the kernel then keeps it out of that user's other processes.
     found = [("User", sandbox.user or identity), ("Group", identity)]
     found += [("SupplementaryGroups", group) for group in sandbox.groups]
@@ -60,7 +60,10 @@ def sandbox_directives(sandbox: Sandbox, identity: str) -> list[Directive]:
 
 
 def without_specifiers(directives: list[Directive], model: str) -> list[Directive]:
-    """For a transient unit, in which systemd expands none. It goes without a directive that needs more than %i."""
+    """Fill in %i and %% for a transient unit, in which systemd expands no specifiers.
+
+    A directive that needs any other specifier is left out.
+    """
     known = {"%i": model, "%%": "%"}
     return [
         (name, re.sub(_SPECIFIER, lambda found: known[found[0]], value))

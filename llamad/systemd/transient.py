@@ -32,6 +32,7 @@ def _command(kind: str, properties: list[str], argv: list[str]) -> list[str]:
 
 
 def enter(sandbox: Sandbox, argv: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """Return the command that runs `argv` in a sandbox as a transient unit, and no more arguments for subprocess."""
     directives = sandbox_directives(sandbox, own_id(secrets.token_hex(8)))
     directives += [directive for directive in sandbox.service if directive[0] in _FOR_PROBES]
     limits = ["RuntimeMaxSec=30", "LimitFSIZE=64M"]  # for a binary that hangs or floods
@@ -39,6 +40,6 @@ def enter(sandbox: Sandbox, argv: list[str]) -> tuple[list[str], dict[str, Any]]
 
 
 def as_downloader(argv: list[str], cache: Path) -> list[str]:
-    """The account exists, so DynamicUser= takes that one."""
+    """Return the command that runs `argv` as llamad-pull. That account exists, so DynamicUser= uses it."""
     properties = ["User=llamad-pull", f"ReadWritePaths={cache}", "PrivateDevices=yes", "IOSchedulingPriority=7"]
     return _command("pull", [*properties, "Wants=network-online.target", "After=network-online.target"], argv)

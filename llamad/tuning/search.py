@@ -19,6 +19,8 @@ class OutOfTime(Exception):
 
 @dataclass
 class Row:
+    """One set of changed options, with its measurements and the verdict on it."""
+
     changes: Options
     measurements: list[Measurement] = field(default_factory=list)
     verdict: str = ""
@@ -26,14 +28,14 @@ class Row:
 
 class Search:
     def __init__(self, tunables: Callable[[Options], list[Tunable]], measure: Callable[[Options], Measurement]) -> None:
-        """`measure` raises OutOfTime to end the search."""
+        """Set up a search. `measure` raises OutOfTime to end it."""
         self._tunables, self._measure = tunables, measure
         self.rows = [Row({})]
         self.best = self.rows[0]
         self.is_complete = False
 
     def run(self) -> None:
-        """A change can make another pay, so it ends only when every tunable has been tried with the best settings."""
+        """Try each tunable until all have been tried with the best settings, since one change can make another pay."""
         settled: set[str] = set()
         try:
             while untried := [each for each in self._tunables(self.best.changes) if each.title not in settled]:
@@ -50,7 +52,7 @@ class Search:
         return row
 
     def _score(self, row: Row, tunable: Tunable) -> float | None:
-        """The logarithm of its speed, so that a difference is a ratio."""
+        """Measure a row once, and return the logarithm of its speed, so that a difference of scores is a ratio."""
         found = self._measure(row.changes)
         if found["skipped"]:
             row.verdict = found["skipped"]
@@ -74,7 +76,11 @@ class Search:
                 row.verdict = "slower" if score - usual < -0.15 else "no gain"
 
     def _beats(self, rival: Row, tunable: Tunable) -> bool:
-        """In fresh pairs, since a rival was picked for a good measurement. They take turns at going first."""
+        """Return whether a rival is faster than the best row by more than the noise.
+
+        Both are measured afresh in pairs, since the rival was picked for a good measurement. They take turns going
+        first.
+        """
         gains: list[float] = []
         while len(gains) < max(_STUDENT):
             step = 1 if len(gains) % 2 else -1

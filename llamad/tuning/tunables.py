@@ -17,16 +17,18 @@ KEYS = (
 
 
 class Tunable(NamedTuple):
+    """One setting to try, the speeds by which it is judged, and the values to try."""
+
     title: str
     judged_by: tuple[str, ...]
     choices: list[Options]
 
 
 def tunables(model: TunedModel, changes: Mapping[str, str], depth: int, *, cache_types: bool) -> list[Tunable]:
-    """Those that usually matter most come first."""
+    """Return the settings that are worth trying on this model. Those that usually matter most come first."""
     now = {**model["options"], **changes}
     is_whole = bool(model["cards"]) and model["gpu_layers"] == model["layers"] and not _number(now, "n-cpu-moe", 0)
-    batches = [] if model["embeds"] else _batches(now, depth)  # they bound the length of an embedder's chunks
+    batches = [] if model["embeds"] else _batches(now, depth)  # batch sizes bound the length of an embedder's chunks
     threads = list(_threads(model, now))
     found = [*_placing(model, now), *threads * (not is_whole), *batches, *_drafting(now)]
     has_flash = truth(now.get("flash-attn")) is not False  # "auto" is on wherever it works
@@ -58,7 +60,7 @@ def _threads(model: TunedModel, now: Options) -> Iterator[Tunable]:
 
 
 def _batches(now: Options, depth: int) -> Iterator[Tunable]:
-    """Sizes from the prompt's length up all do the same."""
+    """Yield the batch sizes to try. None is above the prompt's length, since all from there up do the same."""
     batch, micro = _number(now, "batch-size", 2048), _number(now, "ubatch-size", 512)
     sizes = [size for size in (128, 256, 512, 1024, 2048, 4096) if size <= depth]
     yield _tunable("ubatch-size", (PREFILL,), (size for size in sizes if size <= batch), min(micro, batch, depth))

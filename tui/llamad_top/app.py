@@ -37,7 +37,7 @@ _VIEWS = {
 
 
 class Changed(Message):
-    """Many of these that wait are one redraw."""
+    """A message that asks for a redraw. Several that are waiting are merged into one."""
 
     def can_replace(self, message: Message) -> bool:
         return isinstance(message, Changed)
@@ -131,7 +131,7 @@ class Top(App[None]):
         self.wake()
 
     def wake(self) -> None:
-        """From any thread."""
+        """Ask for a redraw. Any thread may call this."""
         self.post_message(Changed())
 
     def on_changed(self) -> None:
@@ -172,7 +172,10 @@ class Top(App[None]):
             self.call_after_refresh(panes["models"].reveal, board.index + 1)
 
     def _feed(self, row: Row | None, shows_log: bool) -> None:
-        """A feed ends with its connection, so a daemon that is back gets new ones."""
+        """Open or close the feeds of the log and the files, to match what is on the screen.
+
+        A feed ends with its connection, so a daemon that is back gets new ones.
+        """
         key = row.key if row and not row.machine.lost else None
         wanted: dict[str, object] = {
             "log": shows_log and self._may_control and key,

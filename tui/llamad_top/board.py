@@ -36,7 +36,7 @@ class Machine:
 class Row(NamedTuple):
     machine: Machine
     model: ModelStatus
-    number: int  # gives it its colour
+    number: int  # chooses the model's colour
 
     @property
     def key(self) -> tuple[Machine, str]:
@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
 
 def numbers(status: Status) -> dict[str, int]:
-    """Running models count first, so that neighbours in a bar differ."""
+    """Number the models, which gives each its colour. Running ones come first, so that neighbours in a bar differ."""
     ordered = sorted(status["models"], key=lambda model: not model["kind"])
     return {model["name"]: number for number, model in enumerate(ordered)}
 
@@ -102,7 +102,7 @@ class Board:
         return machine
 
     def arrange(self) -> None:
-        """The cursor follows its model, not its row."""
+        """Filter and sort the rows. The cursor follows its model, not its row."""
         chosen, words = self.selected, self.filter.lower().split()
         rows = [
             Row(machine, model, counted[model["name"]])

@@ -104,7 +104,7 @@ def log(lines: Iterable[str], width: int) -> list[Text]:
 
 @functools.lru_cache(maxsize=1024)
 def _log_line(raw: str, width: int) -> list[Text]:
-    """llama-server pads its fields, which only wastes a narrow pane."""
+    """Wrap and colour one log line. The blanks with which llama-server pads its fields would waste a narrow pane."""
     level = re.match(r"(?:[\d.]+ )?([WE]) ", raw)
     style = {"W": "yellow", "E": "red"}[level[1]] if level else ""
     return wrapped("", " ".join(raw[:2000].split()), style, width, indent="  ")

@@ -40,12 +40,12 @@ def load_style(part: float | None, whole: float | None) -> str:
 
 
 def swatch(number: int) -> Cell:
-    """Neighbours differ in their fill too, for a terminal with no colour."""
+    """Return the fill and colour of a model. Neighbours differ in their fill too, for a terminal with no colour."""
     return "█▓"[number % 2], _MODEL_COLOURS[number % len(_MODEL_COLOURS)]
 
 
 def bar(parts: Sequence[tuple[float, Cell]], total: float | None, width: int) -> list[Cell]:
-    """Whatever is there at all gets a cell."""
+    """Draw a bar from parts of a total. Any part that is not empty gets at least one cell."""
     cells, filled, amount = [], 0, 0.0
     for size, (fill, style) in parts if total else []:
         amount += size
@@ -56,7 +56,7 @@ def bar(parts: Sequence[tuple[float, Cell]], total: float | None, width: int) ->
 
 
 def graph(values: Sequence[float | None], width: int, height: int) -> list[str]:
-    """The newest is on the right. Zero is the lowest line, and what is not known is a gap."""
+    """Draw values as rows of a graph, the newest on the right. Zero is the lowest line, and an unknown is a gap."""
     shown = [*[None] * width, *values][-width:] if width > 0 else []
     top = max(filter(None, shown), default=1)
     levels = [0 if value is None else 1 + round(min(value / top, 1) * (8 * height - 1)) for value in shown]
@@ -72,11 +72,12 @@ def wrapped(mark: str, sentence: str, style: str, width: int, indent: str = "") 
 
 
 def folded(raw: str, style: str, width: int) -> list[Text]:
-    """Unlike a sentence, a line of a file or a log keeps its blanks."""
+    """Break a line of a file or a log to this width. Unlike `wrapped`, this keeps its blanks."""
     return [line((row, style)) for row in chop_cells(printable(raw.expandtabs(4)), max(width, 10)) or [""]]
 
 
 def fitted(cell: str, width: int, *, right: bool = False) -> str:
+    """Pad a cell to this width, or shorten it in the middle."""
     cell = printable(cell)
     if cell_len(cell) > width:
         # Names often differ only at their ends.

@@ -16,7 +16,7 @@ _SETTLE_SECONDS = 0.1
 
 
 def in_background(work: Callable[[], object]) -> None:
-    """A daemon thread, so that quitting never waits for a quiet socket."""
+    """Run some work on a daemon thread, so that quitting never waits for a quiet socket."""
     threading.Thread(target=work, daemon=True).start()
 
 

@@ -40,7 +40,7 @@ KEYS = [
 
 
 def key_line(keys: Iterable[Key], target: str = "app", *, tight: bool = False) -> Text:
-    """Each can be clicked."""
+    """Return a line of keys and their labels, each of which can be clicked."""
     line = Text()
     for key in keys:
         click = Style.from_meta({"@click": f"{target}.{key.action}"})

@@ -26,7 +26,7 @@ class Link:
 
 
 class SshLink(Link):
-    """Each call is one `ssh HOST llamad bridge`, and they share the connection of the first."""
+    """A link to another machine. Each call is one `ssh HOST llamad bridge`, and all share the first's connection."""
 
     def __init__(self, name: str, folder: str) -> None:
         self.name = name
@@ -70,7 +70,7 @@ class Update(NamedTuple):
 
 
 def follow(link: Link, deliver: Callable[[Update], None]) -> None:
-    """For ever, on a thread."""
+    """Deliver each status of a daemon, reconnecting for ever. Run this on a thread."""
     wait = 0.25
     while True:
         try:

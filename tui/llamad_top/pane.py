@@ -14,7 +14,10 @@ class Pane(ScrollView, can_focus=False):
     ALLOW_SELECT = False
 
     def __init__(self, name: str, draw: Draw, *, heading: int = 0, follows: bool = False) -> None:
-        """The lines of the heading do not scroll. One that follows stays at its end, unless it was scrolled up."""
+        """Create a pane whose first `heading` lines do not scroll.
+
+        With `follows`, it stays at its end unless the user has scrolled up.
+        """
         super().__init__(id=name)
         self._draw, self._heading, self._follows = draw, heading, follows
         self._lines: list[Text] = []

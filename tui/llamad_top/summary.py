@@ -93,7 +93,7 @@ def hardware(board: Board, width: int) -> list[Text]:
 
 
 def notices(board: Board, width: int, room: int = 1 << 30) -> list[Text]:
-    """With too little room, each keeps its first lines."""
+    """Return the lines of every problem and note, within `room` lines. With too little, each keeps its first lines."""
     found = [(f"{board.prefix(m)}{m.lost}. Reconnecting…", " ! ", "bold red") for m in board.machines if m.lost]
     for machine, status in board.statuses:
         found += [(board.prefix(machine) + problem, " ! ", "red") for problem in text.problems(status)]

@@ -15,7 +15,7 @@ class Column(NamedTuple):
     title: str
     cell: Callable[[Row], str]
     right: bool = False
-    least: int = 0  # so that it does not jump as its values change
+    least: int = 0  # the least width, so that the column does not jump as its values change
 
 
 def _state(model: ModelStatus) -> str:
