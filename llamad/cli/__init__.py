@@ -14,7 +14,7 @@ def main() -> int:
     parser = build_parser()
     arguments, unknown = parser.parse_known_args()
     if unknown:
-        hint = "; put llama-server's flags after --" * (arguments.verb == "add")
+        hint = "; put llama-server's flags after --" if arguments.verb == "add" else ""
         parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
     try:
         status: int = importlib.import_module(f"llamad.cli.{arguments.module}").run(arguments)

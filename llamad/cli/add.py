@@ -74,9 +74,8 @@ def _next_commands(name: str, options: Options, host: HostConfig, layout: Layout
         route, body = "rerank", '"query": "Hi", "documents": ["Hello"]'
     elif "embeddings" in options:
         route, body = "embeddings", '"input": "Hi"'
-    key = ' -H "Authorization: Bearer $KEY"' * bool(
-        host["api-key-file"] or options.keys() & {"api-key", "api-key-file"}
-    )
+    needs_key = host["api-key-file"] or options.keys() & {"api-key", "api-key-file"}
+    key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
     urls = [Endpoint(*place).url for place in host["listen"][:1]]
     asks = [f"""curl {url}/{route}{key} -d '{{"model": "{name}", {body}}}'""" for url in urls]
     if layout.systemd:

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             groups.setdefault(find_layout(path.parent), []).append(path)
     count = sum(_check(group, files) for group, files in groups.items())
     if count:
-        print(f"{count} error{'s' * (count != 1)}")
+        print(f"{count} error{'' if count == 1 else 's'}")
     return 1 if count else 0
 
 

@@ -54,7 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     for title, check in checks.items():
         findings = list(dict.fromkeys(check))
         count += len(findings)
-        print(f"{title}:{' ok' * (not findings)}", *(printable(f"  - {finding}") for finding in findings), sep="\n")
+        heading = f"{title}:" if findings else f"{title}: ok"
+        print(heading, *(printable(f"  - {finding}") for finding in findings), sep="\n")
     if layout.systemd and os.geteuid():
         print("\nThis ran with your own rights. With sudo it checks inside the models' sandbox.")
     return int(count > 0)
@@ -90,7 +91,8 @@ def _how_to_get(cards: list[Card]) -> str:
         return f"install the CUDA toolkit and {build('-DGGML_CUDA=ON ')}"
     if vendors:
         packages = "`apt install llama.cpp-tools libggml0-backend-vulkan mesa-vulkan-drivers` on Debian testing"
-        return f"{packages}, or {build('-DGGML_VULKAN=ON ')}" + " (-DGGML_HIP=ON for ROCm)" * (AMD in vendors)
+        rocm = " (-DGGML_HIP=ON for ROCm)" if AMD in vendors else ""
+        return f"{packages}, or {build('-DGGML_VULKAN=ON ')}{rocm}"
     return f"`apt install llama.cpp-tools` on Debian testing, or {build('')}"
 
 

@@ -111,7 +111,8 @@ def _bar(device: DeviceReport) -> str:
     taken = device["total_bytes"] - device["free_bytes"]
     scale = _BAR_WIDTH / max(device["total_bytes"], taken + device["needed_bytes"], 1)
     cells, end = "#" * round(taken * scale), taken
-    cells += "W" * bool(device["sizes"]["weights"])  # so that a small model is not just its last letter
+    if device["sizes"]["weights"]:
+        cells += "W"  # so that a small model is not just its last letter
     for part, amount in device["sizes"].items():
         end += amount
         cells = cells.ljust(round(end * scale), _PARTS.get(part, ("G", ""))[0])
@@ -134,17 +135,15 @@ def describe(found: Report) -> str:
     if found["checkpoint_bytes"]:
         lines.append(f"  Its checkpoints can add {size(found['checkpoint_bytes'])}; ctx-checkpoints sets that.")
     is_close = all(device["needed_bytes"] <= device["free_bytes"] for device in found["devices"])
-    verdict = f"It does not fit{' with a safe margin' * is_close}. {found['start'] or ''}"
+    verdict = f"It does not fit{' with a safe margin' if is_close else ''}. {found['start'] or ''}"
     lines += ["", "It fits." if found["fits"] else verdict]
     if found["largest_context_size"] == found["trained_context_size"]:
         lines.append(f"The {found['trained_context_size']:,} tokens that it was trained for fit.")
     elif found["largest_context_size"]:
         lines.append(f"The largest context that fits is {found['largest_context_size']:,} tokens for a request.")
     if found["fixes"]:
-        lines += [
-            "To make it fit" + ", any one of these, the cheapest first" * (len(found["fixes"]) > 1) + ":",
-            *(f"  - {fix}" for fix in found["fixes"]),
-        ]
+        choice = ", any one of these, the cheapest first" if len(found["fixes"]) > 1 else ""
+        lines += [f"To make it fit{choice}:", *(f"  - {fix}" for fix in found["fixes"])]
     elif not found["fits"]:
         lines.append("No one setting makes it fit; free some memory, or use a smaller model.")
     if not found["sure"]:

@@ -34,7 +34,9 @@ def _describe(gpus: list[GpuStatus], models: list[ModelStatus]) -> str:
         return "No NVIDIA, AMD or Intel card was found, so models run on the CPU."
     rows = [["GPU", "NAME", "ADDRESS", "MEMORY", "LOAD", "POWER", "TEMP", "MODELS"]]
     for gpu in gpus:
-        memory = f"{text.size(gpu['used_bytes'])} / {text.size(gpu['total_bytes'])}" + " of RAM" * gpu["shared"]
+        memory = f"{text.size(gpu['used_bytes'])} / {text.size(gpu['total_bytes'])}"
+        if gpu["shared"]:
+            memory += " of RAM"
         holders = ", ".join(f"{holder['name']} {text.size(text.held(holder))}" for holder in gpu["models"])
         address = (gpu["address"] or text.UNKNOWN).removeprefix("0000:")
         rows.append([text.gpu_index(gpu), gpu["name"], address, memory, *text.sensors(gpu), holders])

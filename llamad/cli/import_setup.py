@@ -75,7 +75,8 @@ def _write(folder: Folder, into: Path, found: Found) -> None:
             save(host_file, merged.encode())
         except OSError as error:
             raise Invalid(f"cannot add {folder.host} to {host_file}: {error.strerror}", "add that by hand") from None
-    print(*(printable(f"Wrote {path}") for path in [*files, *[host_file] * bool(merged)]), sep="\n")
+    written = [*files, host_file] if merged else list(files)
+    print(*(printable(f"Wrote {path}") for path in written), sep="\n")
     found.advice.append(f"See what this machine makes of them: llamad check {into}")
 
 

@@ -10,7 +10,7 @@ def run(arguments: argparse.Namespace) -> int:
     with Client() as client:
         reply = client.call(arguments.verb.capitalize(), for_sleep=arguments.for_sleep)
     if arguments.verb == "pause":
-        again = f", and starts {', '.join(reply['pinned'])} again" * bool(reply["pinned"])
+        again = f", and starts {', '.join(reply['pinned'])} again" if reply["pinned"] else ""
         print(f"Every model has stopped, and requests get 503. `llamad resume` ends that{again}.")
         return 0
     print(

@@ -50,4 +50,5 @@ def download(name: str) -> None:
                         flush=True,
                     )
         finally:
-            print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr)
+            if sys.stderr.isatty():
+                print("\r\x1b[K", end="", file=sys.stderr)

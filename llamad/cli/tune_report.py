@@ -74,7 +74,8 @@ def report(name: str, search: Search, diff: str, *, is_tune: bool, applied: bool
 def _rate(spread: Spread | None, runs: int) -> str:
     if not spread:
         return UNKNOWN
-    return f"{spread['median']:.1f}" + f" ({spread['lowest']:.1f}-{spread['highest']:.1f})" * (runs > 1)
+    median = f"{spread['median']:.1f}"
+    return f"{median} ({spread['lowest']:.1f}-{spread['highest']:.1f})" if runs > 1 else median
 
 
 def describe(found: Report) -> str:
@@ -92,9 +93,9 @@ def describe(found: Report) -> str:
 
 
 def _conclusion(found: Report, changes: Options) -> list[str]:
-    unfinished = ["The time was up before every setting had been tried; raise --budget."] * (not found["complete"])
+    unfinished = [] if found["complete"] else ["The time was up before every setting had been tried; raise --budget."]
     if not changes:
-        return ["Nothing was faster by more than the noise."] * (len(found["results"]) > 1) + unfinished
+        return ["Nothing was faster by more than the noise.", *unfinished] if len(found["results"]) > 1 else unfinished
     own, best = found["results"][0], next(result for result in found["results"] if result["options"] == changes)
     pairs = {
         "prefill": (own["prefill_tokens_per_second"], best["prefill_tokens_per_second"]),

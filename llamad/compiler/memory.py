@@ -64,7 +64,9 @@ def with_measured_cache(demand: Demand, path: str, ask: Callable[[list[str]], st
         "--ubatch-size",
         str(demand.batch),
     ]
-    words += ["--flash-attn", "on" if demand.flash else "off", *["--swa-full"] * demand.full_window]
+    words += ["--flash-attn", "on" if demand.flash else "off"]
+    if demand.full_window:
+        words.append("--swa-full")
     low, high = (size * demand.streams for size in (MIN_CONTEXT, MAX_CONTEXT))
     small, large = (cache_in_fit_print(ask([*words, "--ctx-size", str(size)])) for size in (low, high))
     if small is None or large is None:

@@ -37,7 +37,7 @@ def offers(workers: list[str], layout: Layout) -> list[Offer]:
     for worker in workers:
         devices = recorded(worker, layout)
         for index, device in enumerate(devices):
-            name = worker + f" #{index}" * (len(devices) > 1)
+            name = f"{worker} #{index}" if len(devices) > 1 else worker
             card = Card(REMOTE, "", f"worker {name}", uuid=f"{worker}#{index}", total=device.total)
             # llama-server numbers the devices of all workers in one sequence, but each worker was asked alone.
             found.append(Offer(card, device.backend, re.sub(r"^RPC\d+", f"RPC{len(found)}", device.name)))

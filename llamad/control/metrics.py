@@ -69,9 +69,10 @@ Rows = list[tuple[dict[str, str], Mapping[str, Any]]]  # labels, and the fields 
 
 def _family(name: str, meaning: str, rows: Rows, field: str, kind: str = "gauge") -> Metric:
     metric = Metric(f"llamad_{name}", f"{meaning}.", kind)
+    sample_name = f"{metric.name}_total" if kind == "counter" else metric.name
     for labels, fields in rows:
         if fields[field] is not None:
-            metric.add_sample(metric.name + "_total" * (kind == "counter"), labels, float(fields[field]))
+            metric.add_sample(sample_name, labels, float(fields[field]))
     return metric
 
 

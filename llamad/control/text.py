@@ -57,10 +57,14 @@ def sensors(gpu: GpuStatus) -> tuple[str, str, str]:
         UNKNOWN if value is None else f"{value:.0f}"
         for value in (gpu["load_percent"], gpu["watts"], gpu["watts_cap"], gpu["celsius"])
     )
+    if load != UNKNOWN:
+        load += "%"
+    if heat != UNKNOWN:
+        heat += "°C"
     return (
-        "asleep" if gpu["asleep"] else load + "%" * (load != UNKNOWN),
+        "asleep" if gpu["asleep"] else load,
         UNKNOWN if watts == cap == UNKNOWN else f"{watts}/{cap} W",
-        heat + "°C" * (heat != UNKNOWN),
+        heat,
     )
 
 
@@ -81,7 +85,8 @@ def layers(model: ModelStatus) -> str:
 
 def slots(model: ModelStatus) -> str:
     busy, queue = sum(slot["phase"] != "idle" for slot in model["slots"]), (model["queued"] or 0) + model["waiting"]
-    return (f"{busy}/{len(model['slots'])}" if model["slots"] else UNKNOWN) + f" +{queue}" * bool(queue)
+    in_use = f"{busy}/{len(model['slots'])}" if model["slots"] else UNKNOWN
+    return f"{in_use} +{queue}" if queue else in_use
 
 
 def memory(model: ModelStatus) -> str:
@@ -104,7 +109,7 @@ def problems(status: Status) -> list[str]:
 
 def notes(status: Status) -> list[str]:
     """Return a line for each thing that is under way or due, and is not a problem."""
-    found = ["paused: no model runs, and requests get 503, until `llamad resume`"] * status["paused"]
+    found = ["paused: no model runs, and requests get 503, until `llamad resume`"] if status["paused"] else []
     found += map(progress, status["downloads"])
     for model in status["models"]:
         if model.get("waits_for"):  # `llamad-top --host` can show an older daemon

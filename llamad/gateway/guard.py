@@ -132,5 +132,6 @@ def admit_to(request: Request, found: Pass, address: str, table: Table, model: s
 
 def _wrong_key(request: Request, found: Pass, what: str) -> Refusal:
     message = f"this API key is not valid for {what}" if found.key else f"send an API key for {what}"
-    # So that a browser asks for it, as the password.
-    return Refusal(401, message, "invalid_api_key", _ASK_FOR_KEY * request.path.startswith("/upstream/"))
+    # The header makes a browser ask for the key, as the password.
+    headers = _ASK_FOR_KEY if request.path.startswith("/upstream/") else b""
+    return Refusal(401, message, "invalid_api_key", headers)

@@ -9,7 +9,9 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, headers: bytes = b"") -> None:
         super().__init__(message)
         self.status, self.code = status, code
-        self.headers = headers + b"Retry-After: 5\r\n" * (status == 429)
+        self.headers = headers
+        if status == 429:
+            self.headers += b"Retry-After: 5\r\n"
 
     def body(self) -> bytes:
         """Return the error as JSON in OpenAI's shape, with the one extra field that Anthropic's has."""

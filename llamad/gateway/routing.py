@@ -85,7 +85,8 @@ def _form_field(request: Request) -> str | None:
     def on_end() -> None:
         if next(parts) > MAX_PARTS:
             raise Refusal(413, f"the form has more parts than the limit of {MAX_PARTS:,}")
-        found.extend([value.decode(errors="replace")] * is_model())
+        if is_model():
+            found.append(value.decode(errors="replace"))
         header.clear()
         value.clear()
 

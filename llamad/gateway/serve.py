@@ -44,17 +44,17 @@ class Gateway:
             return request.keep_alive and reply.complete
         except Refusal as refusal:
             goes_on = bool(request and request.keep_alive and not wire.unread)
-            headers = refusal.headers + reply.headers
+            headers = (refusal.headers + reply.headers).replace(_CLOSE, b"")
+            if not goes_on:
+                headers += _CLOSE
             is_head = bool(request and request.method == b"HEAD")
-            wire.reply(
-                refusal.status, refusal.body(), headers.replace(_CLOSE, b"") + _CLOSE * (not goes_on), head=is_head
-            )
+            wire.reply(refusal.status, refusal.body(), headers, head=is_head)
             return goes_on
 
     def _answer(self, request: Request, reply: Reply) -> None:
         wire, (table, routes, model_keys) = reply.wire, self._leases.table()
         passed = guard.admit(request, wire.address, table, model_keys)
-        reply.headers = passed.cors + _CLOSE * (not request.keep_alive)
+        reply.headers = passed.cors if request.keep_alive else passed.cors + _CLOSE
         wire.read_body(request)
         path, target = request.path, request.target
         if request.method == b"OPTIONS":

@@ -20,7 +20,9 @@ def model_files(paths: list[str], part: str) -> list[str]:
         found = [path for path in paths if path == part]
     else:
         patterns = [rf"(?i)(^|[-./]){re.escape(tag)}[.-]" for tag in ([part] if part else ["Q4_K_M", "Q8_0"])]
-        found = [path for pattern in patterns for path in models if re.search(pattern, path)] or models * (not part)
+        found = [path for pattern in patterns for path in models if re.search(pattern, path)]
+        if not found and not part:
+            found = models
     if not found:
         quants = sorted({match[1] for path in models if (match := _QUANT.search(f"/{path}"))})
         fix = f"it has {', '.join(quants or models[:20])}" if models else "choose one whose name ends in -GGUF"

@@ -110,7 +110,8 @@ class _Transfer:
             "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
         ) as reply:
             hf_raise_for_status(reply)
-            self._done -= start * (reply.status_code != 206)
+            if reply.status_code != 206:  # the range was ignored, so the file starts over
+                self._done -= start
             with part.open("ab" if reply.status_code == 206 else "wb") as file:
                 for chunk in reply.iter_bytes():
                     self._done += file.write(chunk)

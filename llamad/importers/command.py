@@ -50,7 +50,7 @@ def servers_of(command: Command, found: Found, depth: int = 0) -> list[Server]:
         server = Server(options, program=words[at : at + count], env=env, folder=command.folder)
         _take_wrappers(words[:at], server, found)
         return [server]
-    script, *inner.arguments = words[program in _SHELLS and len(words) > 1 :]
+    script, *inner.arguments = words[1:] if program in _SHELLS and len(words) > 1 else words
     if "/" in script and depth < _MAX_DEPTH:
         text = found.companion(os.path.join(command.folder or found.folder, script))
         if text and (servers := servers_in(text, inner, depth + 1)):

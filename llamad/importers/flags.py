@@ -50,7 +50,7 @@ def parse(words: list[str]) -> tuple[Options, list[str]]:
     for word in words:
         if _FLAG.fullmatch(word):
             flag, equals, value = word.partition("=")
-            uses.append((long_name(flag), [value] * bool(equals)))
+            uses.append((long_name(flag), [value] if equals else []))
         else:
             (uses[-1][1] if uses and len(uses[-1][1]) < 2 else strays).append(word)
     options: Options = {}

@@ -71,7 +71,8 @@ class Found:
 
     def skip(self, what: str, why: str = "") -> None:
         """Tell the user that a part of the setup was not carried over."""
-        self.notes.append(f"not carried over: {what[:300]}" + f" ({why})" * bool(why))
+        reason = f" ({why})" if why else ""
+        self.notes.append(f"not carried over: {what[:300]}{reason}")
 
     def skip_variables(self, file: str) -> None:
         self.may_lack_keys = True

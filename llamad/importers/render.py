@@ -52,9 +52,12 @@ def render(found: Found, destination: exposure.Destination) -> Folder:
         name = base = name_from(server.name or _name_of(server))
         while name in folder.models or name == "llamad":
             name = f"{base[:58]}-{len(folder.models) + 1}"
-            base += "x" * (name in folder.models)
+            if name in folder.models:
+                base += "x"
         table = folder.models[name] = model_table(name, server, found, folder)
-        folder.at_boot += [name] * (server.at_boot if server.manager else "port" in table)
+        starts_at_boot = server.at_boot if server.manager else "port" in table
+        if starts_at_boot:
+            folder.at_boot.append(name)
         if "user" not in table and (owner := _only_reader(table)):
             table["user"] = owner
         if server.manager and server.manager is at_gateway:
@@ -133,7 +136,7 @@ def model_table(name: str, server: Server, found: Found, folder: Folder, *, keep
         top |= {"port": port or 8080} | ({"host": host} if host not in (None, "127.0.0.1") else {})
         if "api-key-file" not in top:
             top |= exposure.anonymous_setting(name, str(host or "localhost"), found)
-        guessed = " (8080 was assumed; the newest builds use 9931)" * (not port)
+        guessed = "" if port else " (8080 was assumed; the newest builds use 9931)"
         found.advice.append(f"{name} keeps port {top['port']}{guessed}, so clients keep their base URL.")
     if truth(options.pop("mlock", False)):
         top["mlock"] = True

@@ -85,7 +85,7 @@ class Shell:
             return
         declares = bool(words) and words[0] in ("export", "local", "readonly", "declare")
         exports, own, rest = self.exports_all or words[:1] == ["export"], {}, list[str]()
-        for word in words[declares:]:
+        for word in words[1:] if declares else words:
             if (declares or not rest) and (assignment := _ASSIGNMENT.fullmatch(word)):
                 earlier = self._value(assignment[1]) if assignment[2] else None
                 own[assignment[1]] = " ".join(earlier or []) + " ".join(self.expand(assignment[3], split=False))

@@ -80,7 +80,8 @@ def _model(name: str, model: dict[str, Any], config: dict[str, Any], found: Foun
             server.top["drop-params"] = dropped
         forced, by_name = filters.pop("setparams", None) or {}, filters.pop("setparamsbyid", None) or {}
         named = {filled(alias): fields for alias, fields in by_name.items()}
-        for alias in dict.fromkeys([*[name, *server.top.get("aliases", [])] * bool(forced), *named]):
+        forced_names = [name, *server.top.get("aliases", [])] if forced else []
+        for alias in dict.fromkeys([*forced_names, *named]):
             fields = _plain(forced | named.get(alias, {}), [_MAX_VALUES])
             server.variants[alias] = fields | {"drop-params": list(fields)}  # so that they are forced, as they were
         for key in [

@@ -29,7 +29,7 @@ _IN_DOUBLE_QUOTES = {"$": QUOTED, "\\$": "$", "\\`": "`", "\\\n": ""}
 def _marked(piece: re.Match[str]) -> str:
     text = piece[0]
     if piece["joined"]:  # guides put comments between the lines, which a real shell would not take
-        return " " * (text[0] != "\\")
+        return "" if text[0] == "\\" else " "
     if piece["heredoc"]:
         return f"{piece['rest']} {OPERATOR}; "
     if piece["double"]:

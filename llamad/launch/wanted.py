@@ -21,7 +21,7 @@ class Wanted(NamedTuple):
         return cls(repository, part if part.endswith(".gguf") else part.upper(), companions)
 
     def __str__(self) -> str:
-        return self.repository + f":{self.part}" * bool(self.part)
+        return f"{self.repository}:{self.part}" if self.part else self.repository
 
     def record(self, cache: Path) -> Path:
         return cache / RECORDS / quote(str(self), safe="")

@@ -131,12 +131,13 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
     chooses_slots = not number("parallel") and (not build or "auto" in build.options["parallel"].description)
     slots = 4 if chooses_slots else number("parallel") or 1
     unified = chooses_slots or switch("kv-unified", False)
-    batch = min(number("batch-size") or 2048, number("ubatch-size") or 2048 * ("ubatch-size" in options) or 512)
+    micro_batch = number("ubatch-size") or (2048 if "ubatch-size" in options else 512)
+    batch = min(number("batch-size") or 2048, micro_batch)
     types = [options.get(f"cache-type-{part}", "f16") for part in ("k", "v", "k-draft", "v-draft")]
     mode, speculation = options.get("load-mode", "mmap"), options.get("spec-type", "")
     drafts_itself = "mtp" in speculation
     projector, adapters = size("mmproj"), size("lora", "lora-scaled")
-    projector_on_gpu = projector * switch("mmproj-offload", True)
+    projector_on_gpu = projector if switch("mmproj-offload", True) else 0
     split = [float(share) for share in re.findall(r"\d+\.?\d*|\.\d+", options.get("tensor-split", ""))]
     if options.get("split-mode") == "none":
         split = [0.0] * min(number("main-gpu") or 0, 64) + [1.0]
@@ -172,9 +173,9 @@ def read_demand(options: Mapping[str, str], files: Files, build: Build | None) -
             is_trimmed=has("checkpoint-min-step"),  # that option came at about the same time as the trimming
         ),
         draft=draft,
-        drafted_states=(number("draft-max") or 3) * drafts_itself,
+        drafted_states=(number("draft-max") or 3) if drafts_itself else 0,
         companions=(projector_on_gpu + adapters, projector - projector_on_gpu),
-        cap=min(filter(None, [number("kv-unified-per-slot"), shape.trained * (not is_stretched)]), default=None),
+        cap=min(filter(None, [number("kv-unified-per-slot"), None if is_stretched else shape.trained]), default=None),
         followed=not (
             any(key in options for key in _NOT_FOLLOWED)
             or drafts_itself

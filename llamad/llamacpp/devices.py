@@ -19,7 +19,10 @@ def parse_devices(listing: str, *, free: bool = False) -> list[Device]:
     BLAS is listed too, with no memory, and is left out. Older builds name a worker RPC[HOST:PORT].
     """
     rows = re.findall(r"(?m)^\s+(([A-Za-z]+)(?:\d*|\[\S+\])): (.*) \((\d{1,9}) MiB, (\d{1,9}) MiB free\)", listing)
-    found = [Device(name, backend, description, int(sizes[free]) * MIB) for name, backend, description, *sizes in rows]
+    found = [
+        Device(name, backend, description, int(free_mib if free else total_mib) * MIB)
+        for name, backend, description, total_mib, free_mib in rows
+    ]
     return [device for device in found if device.backend not in ("BLAS", "CPU") and device.total]
 
 

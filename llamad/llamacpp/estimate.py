@@ -76,7 +76,8 @@ def _homes(demand: Demand, cards: int) -> list[int]:
     """Return the device of each layer, followed by the device of the output."""
     count = len(demand.shape.layers)
     moved = layers_on_gpu(demand) if cards else 0
-    first = max(count + demand.output_first - moved, 0)
+    end = count + 1 if demand.output_first else count
+    first = max(end - moved, 0)
     shares = [*demand.split, *[0.0] * cards][:cards]
     points = list(itertools.accumulate(shares if any(shares) else [1.0] * cards))
     return [
@@ -117,7 +118,8 @@ def checkpoint_bytes(demand: Demand) -> int:
     shape, cells = demand.shape, cells_per_stream(demand)
     cells = min(cells, shape.window) if demand.checkpoints.is_trimmed else _window_cells(demand, cells)
     windows = sum(_cell_bytes(demand, layer, cells) for layer in shape.layers if layer.windowed)
-    return windows * (not demand.full_window) + sum(layer.state for layer in shape.layers)
+    states = sum(layer.state for layer in shape.layers)
+    return states if demand.full_window else windows + states
 
 
 def _compute(demand: Demand, cells: int, *, output: bool) -> int:
@@ -133,7 +135,8 @@ def _compute(demand: Demand, cells: int, *, output: bool) -> int:
         attention += 2 * cells * demand.streams * max(layer.keys + layer.values for layer in shape.layers)
     feed_forward = 12 * (shape.feed_forward + shape.width) * batch
     mask = (2 if demand.flash else 4) * cells * batch
-    return max(mask + max(attention, feed_forward), 4 * (shape.vocabulary + 2 * shape.width) * batch * output)
+    output_step = 4 * (shape.vocabulary + 2 * shape.width) * batch if output else 0
+    return max(mask + max(attention, feed_forward), output_step)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -150,7 +153,8 @@ def estimate(demand: Demand, cards: int) -> tuple[Figures, ...]:
         weights[HOST if index < demand.cpu_experts else home] += found.experts[index]
     for layer, home in zip(shape.layers, homes, strict=False):
         kv[home if demand.cache_on_gpu else HOST] += caches[layer]
-    weights[homes[-1]] += found.tied * (homes[-1] != HOST)
+    if homes[-1] != HOST:
+        weights[homes[-1]] += found.tied
     for device in {*homes, 0}:
         compute[device] = _compute(demand, cells, output=device == homes[-1])
     if cards:
@@ -159,7 +163,7 @@ def estimate(demand: Demand, cards: int) -> tuple[Figures, ...]:
         if HOST in homes or demand.cpu_experts or demand.overrides:
             compute[0] += found.largest  # in prefill, weights on the host visit the first card one by one
         elif cards > 1:
-            compute = [size + 3 * inputs * bool(size) for size in compute]  # four batches are under way at once
+            compute = [size + 3 * inputs if size else 0 for size in compute]  # four batches are under way at once
     weights[0] += demand.companions[0]
     weights[HOST] += demand.companions[1]
     columns = [weights, kv, compute]

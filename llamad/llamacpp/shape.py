@@ -89,7 +89,7 @@ def shape_of(shards: tuple[Header, ...]) -> Shape | None:
         elif architecture in _HYBRIDS:
             is_recurrent = (index + 1) % (number("full_attention_interval") or 4) != 0
         if is_recurrent or index >= with_cache or architecture in _CACHELESS:
-            return Layer(0, 0, False, 4 * (convolution + state * inner) * is_recurrent)
+            return Layer(0, 0, False, 4 * (convolution + state * inner) if is_recurrent else 0)
         if isinstance(pattern, int):
             windowed = bool(window) and (not pattern or index % pattern < pattern - 1)
         else:

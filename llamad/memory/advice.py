@@ -23,7 +23,9 @@ def fixes(need: Need, demand: Demand, room: FreeBytes) -> list[str]:
         found.append(f"less context: ctx-size = {context * demand.streams}")
     if max(CACHE_TYPES.get(kind, 0) for kind in (demand.key_type, demand.value_type)) > CACHE_TYPES["q8_0"]:
         smaller = replace(demand, key_type="q8_0", value_type="q8_0", flash=True)
-        options = 'cache-type-k = "q8_0", cache-type-v = "q8_0"' + ', flash-attn = "on"' * (not demand.flash)
+        options = 'cache-type-k = "q8_0", cache-type-v = "q8_0"'
+        if not demand.flash:
+            options += ', flash-attn = "on"'
         if search.fits(smaller):
             found.append(f"a q8_0 cache: {options}")
         elif (wider := largest_context(need, smaller, room)) and wider > (context or 0):

@@ -99,7 +99,7 @@ def best_offers(offers: list[Offer]) -> list[Offer]:
 
 def rank(cards: Sequence[Card]) -> int:
     """Return 0 for no cards, 1 for only integrated cards, and 2 if a card is discrete."""
-    return max((2 - card.integrated for card in cards), default=0)
+    return max((1 if card.integrated else 2 for card in cards), default=0)
 
 
 def numbered(cards: Sequence[Card]) -> list[Card]:

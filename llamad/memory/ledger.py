@@ -38,7 +38,7 @@ class Pool:
     def holders(self) -> str:
         sizes = {name: holding.firm for name, holding in self.held.items()} | {"other programs": self.others}
         largest = sorted((item for item in sizes.items() if item[1] >= 1 << 20), key=lambda item: -item[1])
-        more = f" and {len(largest) - 5} more" * (len(largest) > 5)
+        more = f" and {len(largest) - 5} more" if len(largest) > 5 else ""
         return ", ".join(f"{name} {size(held)}" for name, held in largest[:5]) + more
 
 
@@ -173,9 +173,10 @@ def refusal(need: Need, placement: Placement, pools: Pools) -> str | None:
     groups.append(([HOST], uses[HOST].floor + sum(uses[card.id].floor for card in cards if card.shared)))
     for keys, needed in groups:
         if needed > sum(max(pools[key].within_reach, 0) for key in keys):
+            stop = "stop a model, or " if any(pools[key].held for key in keys) else ""
             return (
                 f"it needs at least {size(needed)}, but {crowding([pools[key] for key in keys])}; "
-                f"{'stop a model, or ' * any(pools[key].held for key in keys)}see `llamad fit {need.name}`"
+                f"{stop}see `llamad fit {need.name}`"
             )
     return None
 

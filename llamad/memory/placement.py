@@ -128,7 +128,7 @@ class Search:
         *on_cards, host = estimate(demand, len(cards))
         uses = {card.id: Use(*part, self._overheads[card.id]) for card, part in zip(cards, on_cards, strict=True)}
         shared = sum(uses[card.id].total for card in cards if card.shared)
-        pageable = host.weights * demand.pageable
+        pageable = host.weights if demand.pageable else 0
         uses[HOST] = Use(*host, _HOST_OVERHEAD, demand.prompt_cache or 0, shared, pageable)
         return Candidate(demand, cards, uses)
 
@@ -150,7 +150,8 @@ class Search:
         Weights that could never all be in memory are not counted: they are read from disk whatever the context.
         """
         use, room = candidate.uses[HOST], self._room[HOST] - _HOST_MARGIN
-        return use.firm + use.pageable * (use.pageable < room) <= room
+        resident = use.pageable if use.pageable < room else 0
+        return use.firm + resident <= room
 
     def balanced(self, demand: Demand, cards: tuple[Card, ...]) -> Candidate:
         """Spread a model over cards with the user's split, or else by moving layers until all cards have room."""

@@ -38,9 +38,10 @@ class Experience:
         change.
         """
         self.misses = 0 if was_reused else self.misses + 1
-        self.chance = max((3 * self.chance + was_reused) / 4, 0.25)
+        self.chance = max((3 * self.chance + (1 if was_reused else 0)) / 4, 0.25)
         if self.misses >= _MAX_MISSES:
-            self.rest(now, max(2 * tokens, self.rests_below * (now < self.rests_until)))
+            current = self.rests_below if now < self.rests_until else 0
+            self.rest(now, max(2 * tokens, current))
 
     def rest(self, now: float, below: float = math.inf) -> None:
         """Stop saving conversations of fewer than `below` tokens for a while."""
@@ -66,7 +67,8 @@ class Experience:
         is_resting = now < self.rests_until and tokens < self.rests_below
         if is_resting or tokens < _LEAST_TOKENS or prefill_seconds < _LEAST_SECONDS:
             return False
-        return self.chance * prefill_seconds > size / self.restore + self.save_seconds(size, in_ram=in_ram) * is_awaited
+        wait = self.save_seconds(size, in_ram=in_ram) if is_awaited else 0
+        return self.chance * prefill_seconds > size / self.restore + wait
 
 
 def reused(lengths: Sequence[int], cached: int) -> int | None:

@@ -30,10 +30,11 @@ def tunables(model: TunedModel, changes: Mapping[str, str], depth: int, *, cache
     is_whole = bool(model["cards"]) and model["gpu_layers"] == model["layers"] and not _number(now, "n-cpu-moe", 0)
     batches = [] if model["embeds"] else _batches(now, depth)  # batch sizes bound the length of an embedder's chunks
     threads = list(_threads(model, now))
-    found = [*_placing(model, now), *threads * (not is_whole), *batches, *_drafting(now)]
+    found = [*_placing(model, now), *([] if is_whole else threads), *batches, *_drafting(now)]
     has_flash = truth(now.get("flash-attn")) is not False  # "auto" is on wherever it works
     found.append(_tunable("flash-attn", (PREFILL, DECODE), ["off" if has_flash else "on"], None))
-    found += threads * is_whole
+    if is_whole:
+        found += threads
     if cache_types:
         types = [kind for kind in ("f16", "q8_0", "q4_0") if kind != now.get("cache-type-k", "f16")]
         found.append(Tunable("cache type", (DECODE,), [{"cache-type-k": kind, "cache-type-v": kind} for kind in types]))

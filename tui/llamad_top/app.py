@@ -108,7 +108,8 @@ class Top(App[None]):
         for label in ("pause", "sort", "filter", "events", "traffic", "config"):
             if len(key_line(keys, tight=True)) > width:
                 keys = [key for key in keys if key.label != label]
-        return [self._message] * bool(self._message) + [key_line(keys, tight=len(key_line(keys)) > width)]
+        bottom = key_line(keys, tight=len(key_line(keys)) > width)
+        return [self._message, bottom] if self._message else [bottom]
 
     @property
     def _may_control(self) -> bool:
@@ -160,7 +161,7 @@ class Top(App[None]):
         self._feed(row, "log" in classes or classes == {"slots", "tall"})
         name = printable(board.prefix(row.machine) + row.model["name"]) if row else ""
         titles = {"slots": name, "graphs": "History", "toml": name, "generated": "Generated", "log": f"Log of {name}"}
-        chosen = f", matching “{printable(board.filter)}”" * bool(board.filter)
+        chosen = f", matching “{printable(board.filter)}”" if board.filter else ""
         for key, title in (
             titles | {"events": "Events", "requests": "Requests", "models": f"Models by {board.sort}{chosen}"}
         ).items():
@@ -213,7 +214,9 @@ class Top(App[None]):
             return
         event.prevent_default()
         if event.key in ("enter", "escape"):
-            self._typing, self.board.filter = False, self.board.filter * (event.key == "enter")
+            self._typing = False
+            if event.key == "escape":
+                self.board.filter = ""
         elif event.key == "backspace":
             self.board.filter = self.board.filter[:-1]
         elif event.is_printable:
@@ -243,7 +246,8 @@ class Top(App[None]):
         self._redraw()
 
     def action_leave(self) -> None:
-        self.board.filter *= self._view != "slots"
+        if self._view == "slots":
+            self.board.filter = ""
         self._view = "slots"
         self._rearrange()
 

@@ -76,7 +76,8 @@ def _print_once(links: list[Link]) -> int:
             with link.client(timeout=30) as client:
                 board.take(Update(link, checked(client.call("GetStatus"))), 0)
         except (Unreachable, CallError) as error:
-            print(printable(f"llamad-top: {f'{link.name}: ' * bool(link.name)}{error}"), file=sys.stderr)
+            host = f"{link.name}: " if link.name else ""
+            print(printable(f"llamad-top: {host}{error}"), file=sys.stderr)
             failed = True
     if board.statuses:
         print_snapshot(board, shutil.get_terminal_size().columns if sys.stdout.isatty() else 200)

@@ -34,7 +34,9 @@ def facts(model: ModelStatus, width: int) -> list[Text]:
         f"average {decode} tok/s · prefill {prefill}",
     ]
     if counted["context_bytes_written"]:
-        kept = f"{model['kept_contexts']} kept" + f" ({text.size(model['kept_bytes'])})" * bool(model["kept_bytes"])
+        kept = f"{model['kept_contexts']} kept"
+        if model["kept_bytes"]:
+            kept += f" ({text.size(model['kept_bytes'])})"
         written = text.size(counted["context_bytes_written"])
         rows.append(f"contexts: {kept} · {written} written · {counted['saved_seconds']:.0f} s saved")
     return [part for row in rows if row for part in folded(row, "", width)]

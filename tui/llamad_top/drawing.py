@@ -49,7 +49,8 @@ def bar(parts: Sequence[tuple[float, Cell]], total: float | None, width: int) ->
     cells, filled, amount = [], 0, 0.0
     for size, (fill, style) in parts if total else []:
         amount += size
-        end = min(max(round(amount / (total or 1) * width), filled + (size > 0)), width)
+        least = filled + 1 if size > 0 else filled
+        end = min(max(round(amount / (total or 1) * width), least), width)
         cells.append((fill * (end - filled), style))
         filled = end
     return [*cells, (("·" if total else "?") * (width - filled), "dim")]

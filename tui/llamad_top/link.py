@@ -36,7 +36,9 @@ class SshLink(Link):
 
     @contextlib.contextmanager
     def client(self, timeout: float | None = None) -> Iterator[Client]:
-        options = [f"-o{option}" for option in self._options + ["BatchMode=yes"] * (not self.may_prompt)]
+        options = [f"-o{option}" for option in self._options]
+        if not self.may_prompt:
+            options.append("-oBatchMode=yes")
         ours, theirs = socket.socketpair()
         with (
             Client(ours, timeout=None if self.may_prompt else timeout) as client,

@@ -15,7 +15,7 @@ def headline(board: Board, width: int) -> list[Text]:
     models = [model for machine, status in board.statuses for model in status["models"] if not machine.lost]
     count = sum(len(text.problems(status)) for _, status in board.statuses)
     verdict: Cell = (
-        (f" {count} problem{'s' * (count != 1)} ", "bold reverse red") if count else ("all is well", "green")
+        (f" {count} problem{'' if count == 1 else 's'} ", "bold reverse red") if count else ("all is well", "green")
     )
     if any(machine.lost for machine in board.machines):
         verdict = (" connection lost ", "bold reverse red")
@@ -23,10 +23,12 @@ def headline(board: Board, width: int) -> list[Text]:
         verdict = ("connecting…", "yellow")
     running = sum(bool(model["kind"]) for model in models)
     rate = sum(model["tokens_per_second"] or 0 for model in models)
-    totals = f"  {running} of {len(models)} running  {rate:.1f} tok/s" * bool(models)
+    totals = f"  {running} of {len(models)} running  {rate:.1f} tok/s" if models else ""
     waiting = sum(model["waiting"] + (model["queued"] or 0) for model in models)
-    totals += f"  {waiting} waiting" * bool(waiting)
-    left = line((" llamad ", "bold"), verdict, totals, ("  ", ""), (" FROZEN " * board.paused, "bold reverse yellow"))
+    if waiting:
+        totals += f"  {waiting} waiting"
+    frozen = " FROZEN " if board.paused else ""
+    left = line((" llamad ", "bold"), verdict, totals, ("  ", ""), (frozen, "bold reverse yellow"))
     left.truncate(width)
     names, room = ", ".join(machine.name for machine in board.machines), width - len(left) - 1
     return [left + line((fitted(names, room, right=True) if room >= 3 else "", "dim"))]
@@ -52,7 +54,7 @@ def _card(gpu: GpuStatus, status: Status, bar_width: int) -> list[Cell | str]:
         (holder["name"], text.held(holder) or 0, swatch(counted.get(holder["name"], 0))) for holder in gpu["models"]
     ]
     others = max((gpu["used_bytes"] or 0) - sum(size for _, size, _ in held), 0)
-    parts = [*held, *[("other programs", others, OTHERS)] * (others >= 64 << 20)]
+    parts = [*held, ("other programs", others, OTHERS)] if others >= 64 << 20 else held
     load, power, heat = text.sensors(gpu)
     cells: list[Cell | str] = [*bar([part[1:] for part in parts], gpu["total_bytes"], bar_width)]
     cells += [_amount(gpu["used_bytes"], gpu["total_bytes"]), (f"{load:>7}", load_style(gpu["load_percent"], 100))]
@@ -69,7 +71,7 @@ def _host(status: Status, bar_width: int) -> list[Cell | str]:
     used, total, cpu = status["ram_used_bytes"], status["ram_total_bytes"], status["cpu_percent"]
     locked = sum(model["locked_bytes"] or 0 for model in status["models"])
     cells: list[Cell | str] = [*bar([(locked, ("█", "")), (max(used - locked, 0), OTHERS)], total, bar_width)]
-    cells += [_amount(used, total), f", {locked / 2**30:.1f} locked" * bool(locked)]
+    cells += [_amount(used, total), f", {locked / 2**30:.1f} locked" if locked else ""]
     return [*cells, (f"   CPU {text.UNKNOWN if cpu is None else f'{cpu:.0f}%'}", load_style(cpu, 100))]
 
 

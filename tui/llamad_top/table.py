@@ -50,9 +50,12 @@ _MARGIN = 4  # the cursor and the swatch
 def models(board: Board, width: int, *, live: bool = True) -> list[Text]:
     if not board.rows:
         return _empty(board)
-    hidden = ["HOST"] * (len(board.machines) == 1) + ["TREND"] * (not live)
+    hidden = ["HOST"] if len(board.machines) == 1 else []
+    if not live:
+        hidden.append("TREND")
     has_cards = any(status["gpus"] for _, status in board.statuses)
-    hidden += ["GPU", "VRAM", "LAYERS"] * (not has_cards)
+    if not has_cards:
+        hidden += ["GPU", "VRAM", "LAYERS"]
     columns = [column for column in _COLUMNS if column.title not in hidden]
     cells = {column.title: [column.cell(row) for row in board.rows] for column in columns}
     widths = {
@@ -62,7 +65,7 @@ def models(board: Board, width: int, *, live: bool = True) -> list[Text]:
     widths |= {"TREND": max(width // 10, 8)} if live else {}
     gap = " " if width < 110 else "  "
     lesser = "RAM" if any(row.model["vram_bytes"] for row in board.rows) or not board.rows[0].model["kind"] else "VRAM"
-    for title in [lesser] * has_cards + _FIRST_TO_GO:
+    for title in [lesser, *_FIRST_TO_GO] if has_cards else _FIRST_TO_GO:
         if _MARGIN + sum(widths.values()) + len(gap) * (len(widths) - 1) >= width:
             widths.pop(title, None)
     columns = [column for column in columns if column.title in widths]
@@ -72,7 +75,7 @@ def models(board: Board, width: int, *, live: bool = True) -> list[Text]:
         model, is_chosen, mark = row.model, live and index == board.index, swatch(row.number)
         if "TREND" in widths and model["kind"]:
             cells["TREND"][index] = graph([point.rate for point in row.history], widths["TREND"], 1)[0]
-        styles = {"STATE": state_style(model["state"]), "TREND": mark[1], "MODEL": "bold reverse" * is_chosen}
+        styles = {"STATE": state_style(model["state"]), "TREND": mark[1], "MODEL": "bold reverse" if is_chosen else ""}
         parts: list[Cell | str] = ["> " if is_chosen else "  "]
         parts.append(("!", "bold red") if model["problem"] else mark if model["kind"] else " ")
         for column in columns:
