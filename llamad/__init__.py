@@ -1,3 +1,3 @@
 """Run llama.cpp models as systemd units."""
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"

@@ -116,7 +116,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     processes = Processes(runner, ledger, tallies, direct_use, systemd=layout.systemd)
     services = Services(models, runner, installer, admission, processes, leases, keeper, holds)
     models.make_supervisor = lambda name: Supervisor(name, services)
-    trials, hooks = Trials(models, sources, ledger, holds), Hooks(models, leases, tallies, journal)
+    trials, hooks = Trials(models, sources, ledger, holds), Hooks(models, runner, leases, tallies, journal)
 
     stopping, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):

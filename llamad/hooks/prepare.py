@@ -11,10 +11,13 @@ _SOCKET = "/run/llamad/private/hooks/hooks.sock"
 def main() -> None:
     name = sys.argv[1].replace("\\", "\\\\")  # the only character of a unit's name that JSON minds
     call = f'{{"method": "io.llamad.hooks.Admit", "parameters": {{"name": "{name}"}}}}\0'
-    for _ in range(200):  # long enough for a killed daemon to be back
+    tries = 0
+    while tries < 200:  # long enough for a killed daemon to be back
+        tries += 1
         sock = _socket.socket(_socket.AF_UNIX)
         try:
             sock.connect(_SOCKET)
+            tries = 0
             sock.sendall(call.encode())
             if sock.recv(4096):
                 posix._exit(0)

@@ -173,8 +173,6 @@ def _action_failed(model: Model, failure: events.ActionFailed, now: Now) -> Mode
             # The start cannot be made to fail, so it is cancelled.
             state = replace(model.state, fault=replace(model.state.fault, kind=FaultKind.RUNNER))
             return replace(model, state=state, command=Command("stop", overrules=True))
-        case actions.Answer():
-            return replace(model, question=Question.NONE)
         case actions.FinishLoad():
             return _take_in_result(model, events.Loaded(None, None, {}), now)
         case actions.Drain():  # the unit's own hook drains too

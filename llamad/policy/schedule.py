@@ -102,6 +102,7 @@ class _Planner:
     def __init__(self, holders: Sequence[Holder], rules: Rules, memory: Memory, now: float) -> None:
         self._rules, self._memory, self._now = rules, memory, now
         self._movable = [holder for holder in holders if not holder.pinned or holder.stage is Stage.LEAVING]
+        self._pinned_loading = [holder.name for holder in holders if holder.pinned and holder.stage is Stage.LOADING]
         self._claimed: dict[str, str] = {}  # each model that is to leave, and for whom
         # No later start may take what these wait for, since models are already draining or leaving for them.
         self._promised: list[tuple[Want, list[Holder]]] = []
@@ -124,7 +125,11 @@ class _Planner:
         # Nothing leaves for a hopeless start. A pinned one still goes on to the ledger, which may know better.
         is_hopeless = not want.is_request and self._memory.is_hopeless(want.name)
         if (want.is_request or (is_hopeless and not want.pinned)) and (obstacle := self._memory.obstacle(want.name)):
-            plan.refuse[want.name] = obstacle
+            # A pinned model that is still loading may fail, or be smaller after its edit.
+            if self._pinned_loading and not self._has_come(want.since + self._rules.max_wait):
+                plan.waits[want.name] = f"waiting for {_names(self._pinned_loading)} to load"
+            else:
+                plan.refuse[want.name] = obstacle
             return
         unclaimed = [holder for holder in self._movable if holder.name not in self._claimed]
         victims = (

@@ -231,7 +231,9 @@ class Model:
     def is_at_rest(self) -> bool:
         """It does not run, and nothing is under way that could change that."""
         is_down = isinstance(self.state, Stopped) or bool(isinstance(self.state, Failed) and self.state.fault)
-        is_rolling_back = self.versions.rollback and not self.is_settled
+        versions, failure = self.versions, self.failure
+        is_other_version = failure and versions.pending and versions.pending.version != failure.version
+        is_rolling_back = versions.rollback and is_other_version and not self.is_settled
         return is_down and not (self.unit.is_alive or self.expects_start or self.command or is_rolling_back)
 
     @property

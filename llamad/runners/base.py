@@ -20,6 +20,9 @@ class Runner(Protocol):
     async def reload(self) -> None:
         """Take in changed unit text."""
 
+    async def catch_up(self, name: str) -> None:
+        """Return when the unit is reported as it is now."""
+
     def forget(self, name: str) -> None:
         """Stop following a model that is no more."""
 

@@ -69,6 +69,9 @@ class ForegroundRunner:
     async def close(self) -> None:
         """The daemon has stopped its models by now."""
 
+    async def catch_up(self, name: str) -> None:
+        """Every change is reported as it happens."""
+
     def forget(self, name: str) -> None:
         self._units.pop(name, None)
 

@@ -141,10 +141,7 @@ class SystemdRunner:
         self._on_change(_model_name(path), unit)
 
     async def catch_up(self, name: str) -> None:
-        """Return when the unit is reported as it is now.
-
-        Signals alone are not enough: systemd unloads a stopped unit, and sends none for the job that loads it again.
-        """
+        """Signals alone are not enough: systemd unloads a stopped unit, and sends none for the job that reloads it."""
         path = _object_path(name)
         was_followed = path in self._followed
         with contextlib.suppress(BusError):

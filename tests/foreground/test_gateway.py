@@ -281,3 +281,52 @@ def test_a_key_is_revoked_whatever_else_is_wrong(lab):
     lab.llamad("stop", "stopped")
     keys.write_text("alice\n")  # outside the config folder, of a model that does not run
     wait_for(lambda: lab.call("/props?model=stopped&autoload=false", headers={"x-api-key": "bob"})[0] == 401)
+
+
+def test_a_taken_port_evicts_nothing_and_a_lower_limit_does(lab):
+    with socket.create_server(("127.0.0.1", 0)) as rival:
+        lab.model("a")
+        lab.model("b")
+        lab.model("taken", f"port = {rival.getsockname()[1]}\n")
+        lab.host("[limits]\nmax-loaded = 2\n")
+        lab.serve()
+        assert lab.complete("a")[0] == lab.complete("b")[0] == 200
+        for _ in range(2):
+            status, text = lab.complete("taken")
+            assert status == 503 and "is taken by another program" in text
+    assert [model["state"] for model in lab.status()["models"]] == ["idle", "idle", "stopped"]
+    lab.host("[limits]\nmax-loaded = 1\n")
+    wait_for(lambda: [model["state"] for model in lab.status()["models"]] == ["stopped", "idle", "stopped"], 10)
+
+
+@pytest.mark.parametrize("directly", [False, True], ids=["through the gateway", "on its own port"])
+def test_two_users_keep_a_model_busy_and_an_impatient_client_wants_another(lab, directly):
+    port, done = free_port(), threading.Event()
+    lab.model("a", f"port = {port}\n" if directly else "")
+    lab.model("b")
+    lab.host('max-wait = "2s"\n[limits]\nmax-loaded = 1\n')
+    lab.serve()
+    lab.complete("a")
+
+    def ask(name, tokens, to, timeout):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", to, timeout=timeout)) as connection:
+            with contextlib.suppress(TimeoutError):
+                return lab.complete(name, tokens, connection=connection)[0]
+            return None
+
+    def keep_busy(tokens):
+        return {ask("a", tokens, port if directly else lab.port, 60) for _ in iter(done.is_set, True)}
+
+    with ThreadPoolExecutor() as pool:
+        users = [pool.submit(keep_busy, tokens) for tokens in (23, 37)]
+        try:
+            if directly:
+                waiting = pool.submit(lab.complete, "b")
+                wait_for(lambda: "b: waiting for a, which is busy" in lab.llamad("status").stdout)
+                time.sleep(2)
+                assert ask("a", 2, lab.port, 10) == 200 and not waiting.done()
+            else:
+                wait_for(lambda: ask("b", 2, lab.port, 1.5) == 200)
+        finally:
+            done.set()
+        assert [user.result() for user in users] == [{200}] * 2 and (not directly or waiting.result()[0] == 200)

@@ -113,8 +113,11 @@ class Host:
                 os.kill(self.pid, number)
             self._boot.wait(120)
 
+    def power_off(self):
+        self._end(signal.SIGRTMIN + 4)
+
     def reboot(self):
-        self._end(signal.SIGRTMIN + 4)  # systemd's "power off"
+        self.power_off()
         self.boot()
 
     def install(self):
@@ -200,9 +203,9 @@ class Host:
         reply = self.http(port, "/v1/chat/completions", body | {"max_tokens": 20, "temperature": 0}, options)
         return reply["choices"][0]["message"]["content"]
 
-    def stream(self, port, tokens):
+    def stream(self, port, tokens, model=None):
         """A request that has begun to stream."""
-        return Stream(self, port, tokens)
+        return Stream(self, port, tokens, model)
 
     def reset(self):
         """Back to a host with no models."""
@@ -226,10 +229,10 @@ class Host:
 
 
 class Stream:
-    def __init__(self, host, port, tokens):
+    def __init__(self, host, port, tokens, model):
         # With no randomness, since b9222 ends a stream with an error when the model happens to pick invalid UTF-8.
         fields = {"prompt": "Once upon a time", "max_tokens": tokens, "temperature": 0, "logit_bias": NO_END}
-        body = json.dumps(fields | {"stream": True})
+        body = json.dumps(fields | {"stream": True} | ({"model": model} if model else {}))
         self._host, self._file = host, f"/tmp/stream-{secrets.token_hex(4)}"
         self.process = host.spawn(
             f"exec curl -sN --max-time 300 -o {self._file} -d {shlex.quote(body)} http://127.0.0.1:{port}/v1/completions"

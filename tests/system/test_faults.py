@@ -1,5 +1,6 @@
 """Crashes, hangs and broken surroundings."""
 
+import json
 import os
 import random
 import time
@@ -232,3 +233,54 @@ def test_random_edits_and_kills_cut_no_stream_and_converge(host):
         assert host.show(f"llamad@{name}", "NeedDaemonReload") == "no"
     assert host.pid_of("bystander") == bystander
     assert "Traceback" not in host.sh("journalctl -u llamad")
+
+
+def test_a_stop_or_a_pause_early_in_a_load_is_no_crash(host):
+    host.configure("a", SMALL)
+    host.sh("systemctl reload llamad")
+    for stop in ("systemctl stop llamad@a", "llamad pause; llamad resume; llamad stop a"):
+        for delay in (0, 0.03):
+            began = 'until [ "$(systemctl show --value -p MainPID llamad@a)" != 0 ]; do :; done'
+            host.sh(f"systemctl start --no-block llamad@a; {began}; sleep {delay}; {stop}")
+            wait_for(lambda: host.status("a")["state"] == "stopped", 5)
+    assert "Paris" in host.chat(9930) and host.status("a")["counters"]["failures"] == 0
+
+
+def test_a_start_that_a_pause_refused_is_forgotten_with_the_pause(forky):
+    forky.configure("a", SMALL)
+    assert "paused" in forky.run("llamad pause; systemctl start llamad@a || systemctl status llamad@a").stdout
+    forky.sh("systemctl restart llamad; llamad resume; systemctl restart llamad")
+    assert forky.status("a")["problem"] is None and "Paris" in forky.chat(9930)
+
+
+def test_hundreds_of_names_come_and_go_and_many_start_at_once(shared):
+    host = shared("bookworm")  # its bus allows 512 match rules and 128 open calls
+    # The daemon follows a unit from its first job on. A stop makes one at little cost.
+    for batch in range(2):
+        names = " ".join(f"llamad@gone{batch}-{number}" for number in range(280))
+        host.sh(f"systemctl stop {names}; systemctl restart --no-block {' '.join(names.split()[:24])}")
+        wait_for(lambda: sum(event["level"] == "error" for event in host.status()["events"]) >= 24)
+        wait_for(lambda: not host.sh("systemctl list-jobs --no-legend"))
+        host.sh("systemctl reset-failed")
+    host.configure("a", SMALL)
+    host.sh("systemctl reload llamad")
+    assert "Paris" in host.chat(9930, "--max-time 20")
+    assert "Traceback" not in host.sh("journalctl -u llamad")
+
+
+def test_poweroff_waits_for_a_stream_for_at_most_30_seconds(fresh):
+    host = fresh("bookworm").install()
+    host.serve("own", 8080)
+    host.configure("behind", SMALL)
+    host.sh("systemctl reload llamad")
+    # Clients that do not read hold their models for as long as they like, and take no processor time.
+    body = json.dumps({"prompt": "a", "n_predict": 150, "n_probs": 900, "ignore_eos": True, "stream": True})
+    client = f"import urllib.request as u, time; r = u.urlopen('%s', {body.encode()})"
+    client += "; open('/tmp/%s', 'w'); time.sleep(99)"
+    for name, url in (("one", "8080/completion"), ("two", "9930/completion?model=behind")):
+        host.write(f"/srv/{name}.py", client % (f"http://127.0.0.1:{url}", name))
+        host.sh(f"systemd-run -p DefaultDependencies=no python3 /srv/{name}.py")
+    wait_for(lambda: host.run("test -e /tmp/one -a -e /tmp/two").returncode == 0)
+    began = time.monotonic()
+    host.power_off()
+    assert 25 < time.monotonic() - began < 30 + 5  # the rest of the shutdown takes a moment too

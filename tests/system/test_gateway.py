@@ -194,3 +194,65 @@ def test_no_client_sees_the_reply_that_another_asked_to_continue(forky):
         assert "zebra" not in forky.sh(f"curl -sf --compressed '127.0.0.1:9930{path}'")
     used = next(slot for slot in forky.http(9930, "/slots") if "params" in slot)
     assert (used["n_ctx"], used["params"]["max_tokens"], used["next_token"][0]["n_decoded"]) == (512, 2, 0)
+
+
+# Connects without pause until /tmp/stop is there, and then prints how many tries failed, and the longest.
+KNOCK = """
+import os, time, urllib.request
+failures = longest = 0
+while not os.path.exists("/tmp/stop"):
+    began = time.monotonic()
+    try:
+        urllib.request.urlopen("http://127.0.0.1:9930/health", timeout=20).read()
+    except OSError:
+        failures += 1
+    longest = max(longest, time.monotonic() - began)
+    time.sleep(0.002)
+os.remove("/tmp/stop")
+print(failures, longest < 5)
+"""
+
+
+def test_no_change_of_listen_and_no_restart_disturbs_the_other_clients(host):
+    def listen(*more):
+        host.write("/etc/llamad/llamad.toml", f"[gateway]\nlisten = {[f'127.0.0.1:{port}' for port in (9930, *more)]}")
+
+    def answers(port):
+        return host.run(f"curl -sf --max-time 5 127.0.0.1:{port}/health").returncode == 0
+
+    host.configure("a", SMALL.replace("512", "8192"))
+    host.write("/tmp/knock.py", KNOCK)
+    host.sh("systemctl reload llamad; systemd-run --unit=rival python3 -m http.server -b 127.0.0.1 -d /var/empty 9932")
+    knock = host.spawn("python3 /tmp/knock.py")
+    try:
+        wait_for(lambda: host.run("curl -s 127.0.0.1:9932").returncode == 0)
+        listen(9931, 9932)
+        wait_for(lambda: answers(9931) and "cannot listen on 127.0.0.1:9932;" in host.run("llamad status").stdout)
+    finally:
+        host.sh("systemctl stop rival")
+    wait_for(lambda: answers(9932) and not host.status()["problems"])
+    listen(9932)
+    wait_for(lambda: not answers(9931))
+
+    stream = host.stream(9930, 8000)
+    restart = host.spawn("systemctl restart llamad-gateway")
+    wait_for(lambda: host.show("llamad-gateway", "ActiveState") == "deactivating")
+    assert "Paris" in host.chat(9932, "--max-time 20") and stream.running
+    host.sh("pkill -x curl")
+    assert restart.wait(20) == 0 and answers(9932)
+    host.sh("touch /tmp/stop")
+    assert knock.communicate()[0] == "0 True\n"
+    host.sh("rm /etc/llamad/llamad.toml")
+    wait_for(lambda: not host.sh("find /etc/systemd/system -path '*llamad-gateway*' -type f"))
+
+
+def test_a_restart_keeps_the_kind(forky):
+    forky.configure("a", SMALL)
+    forky.sh("systemctl reload llamad")
+    ask(forky, "a")
+    for restart in ("llamad restart a", "systemctl restart llamad@a"):
+        pid = forky.pid_of("a")
+        forky.sh(restart)
+        assert forky.status("a")["kind"] == "on demand" and forky.pid_of("a") not in (0, pid)
+    forky.sh("systemctl stop --no-block llamad@a; systemctl start llamad@a; llamad restart a")
+    assert forky.status("a")["kind"] == "pinned"

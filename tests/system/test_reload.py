@@ -254,3 +254,29 @@ def test_a_file_name_that_is_not_utf8_does_not_end_the_watch(forky):
     forky.serve("qwen", 8080)
     forky.sh("touch /etc/llamad/$(printf 'caf\\351').txt; sleep 1; sed -i s/512/256/ /etc/llamad/qwen.toml")
     wait_for(lambda: forky.context_size(8080) == 256)
+
+
+def test_a_drain_ends_when_its_reason_has_passed(forky):
+    forky.configure("qwen", "port = 8080\n[server]\nctx-size = 5120\nthreads = 1\n")
+    forky.sh("systemctl start llamad@qwen")
+    pid, stream = forky.pid_of("qwen"), forky.stream(8080, 5000)
+    undone = {
+        "mv /etc/llamad/qwen.toml /tmp": "mv /tmp/qwen.toml /etc/llamad",
+        "sed -i s/512/256/ /etc/llamad/qwen.toml": "sed -i s/256/512/ /etc/llamad/qwen.toml",
+        "timeout 0.5 llamad pause || true": "llamad resume",
+    }
+    for change, undo in undone.items():
+        forky.sh(change)
+        wait_for(lambda: forky.status("qwen")["state"] == "draining")
+        forky.sh(undo)
+        wait_for(lambda: forky.status("qwen")["state"] in ("busy", "idle"), 5)
+    assert (forky.pid_of("qwen"), forky.status("qwen")["problem"]) == (pid, None)
+    assert "Paris" in forky.chat(9930) and stream.running
+
+
+def test_check_says_that_a_url_would_stop_the_model(forky):
+    forky.serve("qwen", 8080)
+    forky.write("/tmp/qwen.toml", 'url = "http://127.0.0.1:1/v1"\n')
+    assert "saving would stop qwen once its requests have finished" in forky.sh("llamad check /tmp/qwen.toml")
+    forky.sh("mv /tmp/qwen.toml /etc/llamad")
+    wait_for(lambda: (forky.status("qwen")["state"], forky.pid_of("qwen")) == ("remote", 0))

@@ -2,9 +2,10 @@
 
 import os
 import signal
+import sys
 from collections import Counter
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
@@ -128,7 +129,7 @@ class Household(RuleBasedStateMachine):
             self.lab.systemctl(meanwhile, name)
         self.lab.run(min(down, 5))  # after ten seconds, a start would go ahead with no admission
         self.lab.start_daemon()
-        self.pass_time(pause)
+        self.pass_time(pause + 0.06)
 
     # What must always hold.
 
@@ -155,14 +156,18 @@ class Household(RuleBasedStateMachine):
             # Promise 5.
             assert wanted.name in lab.daemon.leases.waits() or isinstance(wanted.state, Admitting)
             assert settings.size <= CARD_SIZE and not wanted.hold
-            assert settings.port not in lab.taken_ports or lab.now < self.taken_at[settings.port] + self.look_delay(wanted)
+            assert settings.port not in lab.taken_ports or lab.now < self.taken_at[settings.port] + self.look_delay(
+                wanted
+            )
             # Promise 2.
             others = [model for model in lab.daemon.models if model.place and model.name != wanted.name]
             on_card = [model for model in others if CARDS[settings.card].id in model.place.cards]
             used = sum(model.place.uses[CARDS[settings.card].id].kv >> 30 for model in on_card)
             counted = [model for model in others if model.on_demand and not model.versions.installed.serving.embeds]
             takes_its_memory = after in on_card and used + settings.size > CARD_SIZE
-            takes_its_turn = after in counted and len(counted) >= (lab.limits["max-loaded"] or 99) and not settings.embeds
+            takes_its_turn = (
+                after in counted and len(counted) >= (lab.limits["max-loaded"] or 99) and not settings.embeds
+            )
             assert after.on_demand and (takes_its_memory or takes_its_turn), f"{after.name} was not in the way"
         if isinstance(state, Starting) and isinstance(before.state, Admitting):
             assert not after.hold
@@ -174,8 +179,10 @@ class Household(RuleBasedStateMachine):
     def teardown(self):
         if self.lab:
             try:
-                self.check_that_everything_ends()
+                if not sys.exception():
+                    self.check_that_everything_ends()
             finally:
+                note("\n".join(self.lab.trace))
                 self.lab.close()
 
     def check_that_everything_ends(self):
@@ -211,7 +218,10 @@ class Household(RuleBasedStateMachine):
             if isinstance(model.state, Running) != bool(service.process) or (model.is_listed and not file):
                 return f"{model.name} is {model.state}, against its unit or its file"
             if service.process and not (file.is_broken or model.versions.rejection):
-                real, asked = (Settings(**vars(each) | {"min_stay": 0, "idle_stop": None}) for each in (settings_of(service.process.launch), file))
+                real, asked = (
+                    Settings(**vars(each) | {"min_stay": 0, "idle_stop": None})
+                    for each in (settings_of(service.process.launch), file)
+                )
                 if real != asked:
                     return f"{model.name} runs with other settings than its file's"
         counted = [model for model in models if model.run and model.on_demand and not model.run.launch.serving.embeds]
@@ -220,5 +230,8 @@ class Household(RuleBasedStateMachine):
 
 TestHousehold = Household.TestCase
 TestHousehold.settings = settings(
-    max_examples=int(os.environ.get("LLAMAD_DAYS", 100)), stateful_step_count=30, suppress_health_check=list(HealthCheck)
+    phases=["generate"] if os.environ.get("NOSHRINK") else list(__import__("hypothesis").Phase),
+    max_examples=int(os.environ.get("LLAMAD_DAYS", 100)),
+    stateful_step_count=30,
+    suppress_health_check=list(HealthCheck),
 )

@@ -14,20 +14,32 @@ from llamad.daemon.observe.tally import Tallies
 from llamad.launch.launch import Launch
 from llamad.llamacpp.server import COUNTER_NAMES
 from llamad.policy import events
-from llamad.policy.states import Failed, Question, Starting, Stopping
+from llamad.policy.states import Admitting, Failed, Question, Starting, Stopped, Stopping
+from llamad.runners.base import Runner
 from llamad.runners.systemd import SystemdRunner
 from llamad.tasks import now
 
+_CANCELLED_SECONDS = 0.5
+
 
 class Hooks:
-    def __init__(self, models: Models, leases: LeaseTable, tallies: Tallies, journal: Journal) -> None:
-        self._models, self._leases, self._tallies, self._journal = models, leases, tallies, journal
+    def __init__(self, models: Models, runner: Runner, leases: LeaseTable, tallies: Tallies, journal: Journal) -> None:
+        self._models, self._runner, self._leases = models, runner, leases
+        self._tallies, self._journal = tallies, journal
 
     async def admit(self, name: str) -> Launch | None:
         """Return once the start is decided, with its launch unless it was refused."""
-        self._models.post(name, events.AdmissionAsked())
-        model = await self._models.until(name, lambda model: model.question is Question.NONE)
-        return model.state.run.launch if isinstance(model.state, Starting) else None
+        await self._runner.catch_up(name)
+        while True:
+            self._models.post(name, events.AdmissionAsked())
+            state = (await self._models.until(name, lambda model: model.question is Question.NONE)).state
+            if not isinstance(state, Stopped | Stopping | Admitting):
+                return state.run.launch if isinstance(state, Starting) else None
+            # The start was cancelled. One that follows at once would take this question's answer for its own.
+            await asyncio.sleep(_CANCELLED_SECONDS)
+            await self._runner.catch_up(name)
+            if not self._models[name].unit.queued:
+                return None
 
     async def loaded(self, name: str) -> str | None:
         """Return once the server is ready for requests, with its unit's status line."""
@@ -69,7 +81,6 @@ class HookApi:
     async def admit(self, peer: Peer, name: str) -> dict[str, Any]:
         if peer.uid:
             raise standard_error("PermissionDenied")
-        await self._runner.catch_up(name)
         await self._hooks.admit(name)
         return {}
 

@@ -49,6 +49,8 @@ class Admission:
         Nothing leaves for a model before this has passed. A full look also downloads it, and asks its workers.
         """
         await self._sources.refresh_mounted(name)
+        if self._models[name].versions.write_problem:  # the earlier version starts, so its need has to be known
+            await self._sources.compile_again(name)
         if in_full and not self._models[name].hold:
             await self._downloads.before_start(name)
             if fault := await self._workers.look(name):

@@ -30,6 +30,7 @@ class Installer:
         self._layout, self._runner, self._store = layout, runner, store
         self._waiting: list[_Change] = []
         self._batches: asyncio.Task[None] | None = None
+        self._is_stale = False  # the last reload failed
         self._recorded: dict[str, tuple[Record, Rejection | None]] = {}
 
     def names(self) -> list[str]:
@@ -62,19 +63,22 @@ class Installer:
         return self._layout.records / f"{name}.json"
 
     async def install(self, launch: Launch) -> None:
-        """Return when a start would get this launch. Raises Invalid."""
-        source = self._layout.config / f"{launch.name}.toml"
+        """Return when the launch is on disk. Raises Invalid."""
         try:
             await self._in_batch(functools.partial(self._store.install, launch))
         except Invalid as fault:
+            source = self._layout.config / f"{launch.name}.toml"
             raise Invalid(Problem(source, fault.message, fault.fix).sentence()) from None
 
     async def uninstall(self, name: str) -> None:
         await self._in_batch(functools.partial(self._store.remove, name))
 
     async def set_refusal(self, name: str, is_refused: bool) -> None:
-        if self._batches or self._store.is_refused(name) != is_refused:
+        """Return when systemd has taken in everything that was written, so that a start can follow."""
+        if self._batches or self._store.is_reload_due() or self._store.is_refused(name) != is_refused:
             await self._in_batch(functools.partial(self._store.set_refusal, name, is_refused))
+            if self._is_stale:
+                raise RunnerError("systemd has not reloaded its units")
 
     async def _in_batch(self, change: Callable[[], object]) -> None:
         done = asyncio.get_running_loop().create_future()
@@ -87,16 +91,25 @@ class Installer:
             batch, self._waiting = self._waiting, []
             try:
                 errors = await in_thread(_apply, [change for change, _ in batch])
-                if self._store.is_reload_due():
-                    await self._runner.reload()
-                    self._store.note_reload()
-            except Exception as error:
-                failure = Invalid(f"cannot reload systemd: {error}") if isinstance(error, RunnerError) else error
-                errors = [failure] * len(batch)
-            for (_, done), error_of_change in zip(batch, errors, strict=True):
-                if not done.cancelled():
-                    done.set_exception(error_of_change) if error_of_change else done.set_result(None)
+            except RuntimeError as no_thread:
+                errors = [no_thread] * len(batch)
+            await self._reload()
+            for (_, done), error in zip(batch, errors, strict=True):
+                if error and not done.cancelled():
+                    done.set_exception(error)
+                elif not done.cancelled():
+                    done.set_result(None)
         self._batches = None
+
+    async def _reload(self) -> None:
+        try:
+            if self._store.is_reload_due():
+                await self._runner.reload()
+                self._store.note_reload()
+            self._is_stale = False
+        except (RunnerError, OSError) as error:
+            self._is_stale = True
+            log.error("cannot reload systemd, and will try again before the next start: %s", error)
 
 
 def _apply(changes: list[Callable[[], object]]) -> list[Exception | None]:

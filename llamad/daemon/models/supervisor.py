@@ -28,9 +28,6 @@ from llamad.tasks import now, spawn
 
 log = logging.getLogger(__name__)
 
-# These change files whatever happens meanwhile, so their results must be heard.
-_NEVER_CANCELLED = (actions.Install, actions.Uninstall)
-
 
 @dataclass(frozen=True)
 class Services:
@@ -59,7 +56,7 @@ class Supervisor:
         return self._model
 
     def post(self, event: events.Event) -> None:
-        services, name = self._services, self._model.name
+        services, name, earlier = self._services, self._model.name, self._model
         try:
             for after in step(self._model, event, Now(now(), time.time())):
                 before, self._model = self._model, after
@@ -71,7 +68,8 @@ class Supervisor:
         for waiter, holds in self._waiters.items():
             if not waiter.done() and holds(self._model):
                 waiter.set_result(self._model)
-        services.models.changed.notify()
+        if self._model is not earlier:
+            services.models.changed.notify()
         self._end_if_nothing_is_left()
 
     async def until(self, holds: Callable[[Model], object]) -> Model:
@@ -97,9 +95,9 @@ class Supervisor:
             self._services.runner.forget(model.name)
 
     def _run_actions(self) -> None:
-        wanted = {type(action): action for action in actions_for(self._model)}
+        wanted = {_kind(action): action for action in actions_for(self._model)}
         for kind, (action, task) in list(self._running.items()):
-            if wanted.get(kind) != action and kind not in _NEVER_CANCELLED:
+            if wanted.get(kind) != action and kind is not actions.Install:  # files that are written must be heard of
                 task.cancel()
                 del self._running[kind]
         for kind, action in wanted.items():
@@ -107,7 +105,7 @@ class Supervisor:
                 self._running[kind] = (action, spawn(self._run(action)))
 
     async def _run(self, action: Action) -> None:
-        kind, name = type(action), self._model.name
+        kind, name = _kind(action), self._model.name
         if kind in self._failed_at:
             await asyncio.sleep(self._failed_at[kind] + RETRY_SECONDS - now())
         result: events.Event
@@ -181,3 +179,8 @@ class Supervisor:
         if drain.saves:
             await services.keeper.save_before_stop(model, drain.successor, is_awaited=drain.is_awaited)
         return events.Drained(is_idle=True)
+
+
+def _kind(action: Action) -> type:
+    """Only one action of a kind runs at a time. A model's files are written and deleted in turn, never at once."""
+    return actions.Install if isinstance(action, actions.Uninstall) else type(action)

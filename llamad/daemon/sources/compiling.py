@@ -35,7 +35,7 @@ def compile_file(
     placements = [each for each in (placement, *earlier) if each]
     try:
         compiled = compile_model(config, layout, probes, placements)
-        if not last_good or (compiled.launch and not model.versions.rejection):
+        if not last_good or (compiled.launch and not (model.versions.rejection or model.versions.write_problem)):
             return File(compiled)
         afresh = compile_model(config_of(last_good), layout, probes, placements)
     except Exception as error:  # a fault of ours in one file must not stop the others

@@ -36,7 +36,8 @@ GIB = 1 << 30
 CARD_SIZE = 24  # in GiB, beside what the driver and the margin take
 CARDS = [Card(NVIDIA, f"0000:0{n}:00.0", f"card{n}", f"c{n}", (CARD_SIZE + 4) * GIB) for n in range(3)]
 # Its cache takes 1 GiB for every 256 tokens, so its size can be chosen.
-_SHAPE = Shape("llama", True, (Layer(1 << 20, 1 << 20, False, 0),), {"blk.0.w": 1}, 1, 1, 1 << 20, 0, 8, 8, 1, 8, False, True)  # fmt: skip
+_LAYERS = (Layer(1 << 20, 1 << 20, False, 0),)
+_SHAPE = Shape("llama", True, _LAYERS, {"blk.0.w": 1}, 1, 1, 1 << 20, 0, 8, 8, 1, 8, False, True)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Sources:
         compiled, last_good = _compiled(name, settings, placement), None
         if settings.is_broken:
             compiled = Compiled(None, [Problem(self.layout.config / name, "it is broken")])
-        if installed and (settings.is_broken or model.versions.rejection):
+        if installed and (settings.is_broken or model.versions.rejection or model.versions.write_problem):
             afresh = _compiled(name, settings_of(installed), placement)
             compiled, last_good = replace(compiled, needs=compiled.needs | afresh.needs), afresh.launch
         return self._models.post(name, events.FileChanged(File(compiled, last_good)))
@@ -119,7 +120,11 @@ class Store:
     def __init__(self, machine):
         self._machine, self._is_due = machine, False
         self.launches, self.refused, self._rejections = {}, set(), {}
-        self.load, self.rejection, self.set_rejection = self.launches.get, self._rejections.get, self._rejections.__setitem__
+        self.load, self.rejection, self.set_rejection = (
+            self.launches.get,
+            self._rejections.get,
+            self._rejections.__setitem__,
+        )
 
     def names(self):
         return list(self.launches)
@@ -209,12 +214,15 @@ class Daemon:
         self.ledger = Ledger(layout, models, self.host, SimpleNamespace(ram_bytes=lambda: 0), [])
         leases = self.leases = LeaseTable(models, Routes(models, self.host, systemd=False))
         direct_use = servers.direct_use = DirectUse(models, leases, servers, tallies)
-        downloads, workers = SimpleNamespace(before_start=_nothing), SimpleNamespace(look=_nothing, taken=lambda _: None)
+        downloads, workers = (
+            SimpleNamespace(before_start=_nothing),
+            SimpleNamespace(look=_nothing, taken=lambda _: None),
+        )
         admission = Admission(models, self.sources, self.ledger, downloads, workers)
         self.scheduler = Scheduler(models, self.host, self.ledger, leases, admission, direct_use, lambda name: None)
         services = Services(models, systemd, installer, admission, servers, leases, servers, self.holds)
         models.make_supervisor = lambda name: Supervisor(name, services)
-        self.hooks = Hooks(models, leases, tallies, journal)
+        self.hooks = Hooks(models, systemd, leases, tallies, journal)
 
         for name in installer.names():
             models.add(name)

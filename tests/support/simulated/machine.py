@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import os
 import shutil
 import tempfile
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -61,6 +60,7 @@ class Machine(logging.Handler):
         self.files, self.limits = dict(files), {"max-loaded": None, "max-wait": 30, "ram": None}
         self.limits |= {key.replace("_", "-"): value for key, value in limits.items()}
         self.errors, self.taken_ports, self.clients, self.faults = Counter(), set(), [], []
+        self.trace = deque(maxlen=30)  # the latest changes, to show when a test fails
         self.observers, self.daemon, self._own, self._is_quiet = [], None, set(), False
         self._root = Path(tempfile.mkdtemp(prefix="llamad-simulated-"))
         self.layout = Layout(*(self._root / part for part in ("etc", "state", "units", "run", "cache")), systemd=True)
@@ -168,7 +168,7 @@ class Machine(logging.Handler):
     def kill_daemon(self):
         self.systemd.on_change = self.daemon = None
         self.leases.lose_daemon()
-        while left := asyncio.all_tasks(self._loop) - self._own:
+        while left := asyncio.all_tasks(self._loop) & tasks._running:
             for task in left:
                 task.cancel()
             self.run(0)
@@ -201,6 +201,15 @@ class Machine(logging.Handler):
         self.check(what, kind)
 
     def observe(self, before, after):
+        if type(before.state) is not type(after.state) or before.command != after.command:
+            unit, state = after.unit, after.state
+            details = {
+                key: value for key, value in vars(state).items() if key not in ("run", "place", "failure", "version")
+            }
+            verb = after.command and after.command.verb
+            self.trace.append(
+                f"{now():.3f} {after.name} {type(state).__name__} {details} {unit.phase.name} {unit.job} {verb}"
+            )
         for observer in self.observers:
             observer(before, after)
 
@@ -214,17 +223,18 @@ class Machine(logging.Handler):
         tasks.spawn(self._link(self.daemon.leases))
 
     async def hook(self, method, name, *arguments, patience):
-        for attempt in itertools.count():
+        deadline = now() + patience
+        while True:
             if daemon := self.daemon:
-                self.systemd.catch_up()
+                self.systemd.deliver()
                 call = tasks.spawn(getattr(daemon.hooks, method)(name, *arguments))
                 await asyncio.wait([call])
                 if not call.cancelled():
                     return call.result()
-            if attempt >= patience * 4:
+                deadline = now() + patience
+            if now() >= deadline:
                 return None
-            await asyncio.sleep(0.25)
-        return None
+            await asyncio.sleep(0.05)
 
     def start_process(self, name):
         launch = self.store.launches.get(name)

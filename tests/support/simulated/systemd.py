@@ -39,6 +39,7 @@ class Service:
         self.name, self._machine = name, machine
         self.unit, self.job, self.process = Unit(), None, None
         self._wake, self._prepare, self._ready = asyncio.Event(), None, None
+        self._prepared_for = None
         machine.spawn(self._drive())
 
     def _set(self, **changes):
@@ -106,14 +107,17 @@ class Service:
 
     async def _start(self, job):
         # The prepare unit outlives a job that is cancelled.
-        self._prepare = self._prepare or self._hook("admit", patience=10)
+        if not self._prepare or (self._prepare.done() and self._prepared_for is not job):
+            self._prepare = self._hook("admit", patience=10)
+        self._prepared_for = job
         if not await self._wait_for(self._prepare):
             return
         self._prepare = None
         if self.job is not job or job.verb != "start":
             return
         if self.process:
-            return self._finish("done")
+            self._finish("done")
+            return
         fresh = {"status": None, "result": "success", "status_line": "", "will_restart": False}
         restarts = self.unit.restarts if self.unit.will_restart else 0
         self.process = self._machine.start_process(self.name)
@@ -128,7 +132,8 @@ class Service:
 
     async def _finish_load(self, process):
         if status := self._machine.outcome_of_load(process.launch):
-            return self.end(status)
+            self.end(status)
+            return
         self._ready = self._ready or self._hook("loaded")
         if await self._wait_for(self._ready) and process.status is None:
             self._ready = None
@@ -184,9 +189,13 @@ class Systemd:
 
     def signal(self, name, unit):
         self._signals.append((name, unit))
-        asyncio.get_running_loop().call_later(0.003, self.catch_up)
+        asyncio.get_running_loop().call_later(0.003, self.deliver)
 
-    def catch_up(self):
+    async def catch_up(self, name):
+        await asyncio.sleep(0.001)
+        self.deliver()
+
+    def deliver(self):
         while self._signals:
             name, unit = self._signals.popleft()
             if self.on_change:
@@ -211,8 +220,7 @@ class Systemd:
         if command.at_once and service.process and service.process.pid == pid:
             asyncio.get_running_loop().call_later(0.01, service.end, 0)
         result = await asyncio.shield(job.ended)
-        await asyncio.sleep(0.001)
-        self.catch_up()
+        await self.catch_up(name)
         if result == "failed":
             raise RunnerError("its job failed")
 
