@@ -364,12 +364,13 @@ def _advance_failed(model: Model, state: Failed, now: Now) -> Model | None:
     was_reset = unit.phase is Phase.STOPPED and fault.kind is not FaultKind.RUNNER
     if was_reset or (fault.kind in HOLDS and not model.hold):
         return replace(model, state=Stopping(None, Why.COMMAND))
-    if not (versions.rollback and versions.installed) or model.hold or fault.kind is FaultKind.RUNNER:
+    if not (versions.rollback and versions.installed) or model.hold:
         return None
     # It was serving, and should be.
     if versions.installed.version != state.version:
         return replace(model, state=Admitting(Starter.RESTART, now.monotonic), command=Command("start"), crashes=0)
-    if versions.installed.digest != versions.rollback.digest and not versions.is_rejected(versions.installed):
+    is_to_blame = fault.kind is not FaultKind.RUNNER and versions.installed.digest != versions.rollback.digest
+    if is_to_blame and not versions.is_rejected(versions.installed):
         return replace(model, versions=versions.rolled_back(fault.message))
     return None
 

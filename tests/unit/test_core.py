@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 
 from hypothesis import HealthCheck, note, settings
+from hypothesis import Phase as Step
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
@@ -230,8 +231,8 @@ class Household(RuleBasedStateMachine):
 
 TestHousehold = Household.TestCase
 TestHousehold.settings = settings(
-    phases=["generate"] if os.environ.get("NOSHRINK") else list(__import__("hypothesis").Phase),
-    max_examples=int(os.environ.get("LLAMAD_DAYS", 100)),
+    phases=[Step.generate],  # shrinking a day takes many minutes, and its trace says more
+    max_examples=int(os.environ.get("LLAMAD_DAYS", 150)),
     stateful_step_count=30,
     suppress_health_check=list(HealthCheck),
 )

@@ -176,3 +176,18 @@ def test_lowering_the_limit_stops_the_extra_models_once_their_requests_have_ende
     lab.set_limit(1)
     lab.run(36)
     assert lab.running() == {"c"} and not stream.outcome
+
+
+def test_an_edit_brings_back_a_model_whose_restart_was_lost(machine):
+    lab = machine()
+    lab.systemctl("start", "a")
+    lab.run(10)
+    lab.errors.update(pools=3, refusal=3)
+    lab.edit("a", size=12)
+    lab.run(10)
+    assert not lab.running()
+    lab.errors.clear()
+    lab.edit("a", size=18)
+    client = lab.ask("a", 1)
+    lab.run(10)
+    assert client.outcome == "served" and not lab.model("a").on_demand

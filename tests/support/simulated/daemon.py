@@ -54,7 +54,6 @@ class Settings:
     load_ends: int = 0  # the exit status of a load that fails
     has_own_user: bool = False  # a change of this is installed only after the drain
     is_broken: bool = False
-    edits: int = 0
 
 
 def _compiled(name, settings, placement):
