@@ -1,6 +1,7 @@
 """Turns what an importer has found into the files of a config folder."""
 
 import contextlib
+import itertools
 import os
 import pwd
 import re
@@ -49,11 +50,11 @@ def render(found: Found, destination: exposure.Destination) -> Folder:
     at_gateway = exposure.manager_for_gateway_keys(found, destination)
     gateway: dict[str, Any] = {}
     for server in found.servers:
-        name = base = name_from(server.name or _name_of(server))
-        while name in folder.models or name == "llamad":
-            name = f"{base[:58]}-{len(folder.models) + 1}"
-            if name in folder.models:
-                base += "x"
+        base = name_from(server.name or _name_of(server))
+        numbered = (f"{base[:58]}-{number}" for number in itertools.count(len(folder.models) + 1))
+        name = next(
+            name for name in itertools.chain([base], numbered) if name != "llamad" and name not in folder.models
+        )
         table = folder.models[name] = model_table(name, server, found, folder)
         starts_at_boot = server.at_boot if server.manager else "port" in table
         if starts_at_boot:

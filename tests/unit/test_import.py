@@ -349,3 +349,8 @@ def test_a_script_that_runs_itself_ends(tmp_path):
     (script := tmp_path / "run.sh").write_text(f"{tmp_path}/run.sh\n" * 200)
     with pytest.raises(Invalid, match="limit"):
         imported(script.read_text(), script)
+
+
+def test_long_names_that_begin_alike_become_different_ones():
+    text = "".join(f"llama-server -m /x.gguf -a {'a' * 58}{end}\n" for end in ("bb", "-3", "bb"))
+    assert len(imported(text)[0].models) == 3
