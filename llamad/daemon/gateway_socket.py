@@ -17,6 +17,7 @@ class GatewaySocket:
     def __init__(self, host: HostSettings, listeners: Listeners) -> None:
         self._host, self._listeners = host, listeners
         self._listening: list[Endpoint] | None = None  # until that has been tried
+        self._tried: list[Endpoint] | None = None
         self.problem: str | None = None
 
     def url(self) -> str | None:
@@ -38,12 +39,14 @@ class GatewaySocket:
 
     async def apply(self) -> None:
         wanted, current = self._host.gateway.listen, await self._listeners.current()
-        # An address on a port that is ours cannot be tried before we have let go of it.
-        usable = [place for place in wanted if place.port in (ours.port for ours in current) or is_free(place)]
-        if wanted and not usable:
+        # An address on a port that we are giving up can be tried only afterwards. That is done once, not at each retry.
+        given_up = {place.port for place in current if place not in wanted} if wanted != self._tried else set()
+        usable = [place for place in wanted if place in current or place.port in given_up or is_free(place)]
+        self._tried = wanted
+        self._listening = await self._listeners.listen(usable) if usable or not wanted else []
+        if wanted and not self._listening:
             # Its clients keep working. The rules for the network may have changed too, so only loopback stays.
-            usable = [place for place in current if place.is_loopback]
-        self._listening = await self._listeners.listen(usable)
+            self._listening = await self._listeners.listen([place for place in current if place.is_loopback])
         missing = ", ".join(written(place) for place in wanted if place not in self._listening)
         fix = "stop the program that does, or change `listen` under [gateway]"
         is_masked = await self._listeners.is_turned_off() if missing else False

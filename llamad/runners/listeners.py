@@ -100,7 +100,10 @@ class SocketUnits:
 
     async def listen(self, endpoints: list[Endpoint]) -> list[Endpoint]:
         try:
-            await self._change([] if await self.is_turned_off() else endpoints)
+            if not await self.is_turned_off():
+                await self._change(endpoints)
+            elif self._others():
+                await self._change([])
         except (BusError, OSError) as error:
             log.warning("cannot set up %s: %s", _SOCKET, error)
         current = await self.current()

@@ -213,6 +213,8 @@ def test_bad_requests_get_an_answer_and_listen_applies_on_save(lab):
         lab.port = old
         lab.host()
         wait_for(lambda: "the gateway cannot listen" in lab.llamad("status").stdout)
+        lab.port = int(re.findall(r":(\d+)/", lab.status()["gateway_url"])[0])
+        assert lab.port != old and lab.complete("a")[0] == 200
 
 
 def test_ten_thousand_mixed_requests(lab):
