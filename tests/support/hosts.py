@@ -17,6 +17,7 @@ from demo import downloads
 from tests.support.waiting import wait_for
 
 CHECKOUT = Path(__file__).parents[2]
+RELEASE = "de0dd50"  # 1.0.0, from which an upgrade must lose nothing
 CONDA_BUILDS = (6441, 7880, 9222)
 # On every host. b11669 is forky's own package, and the default binary there.
 MODEL = "/srv/models/smollm2-135m-instruct-q8_0.gguf"

@@ -4,12 +4,10 @@ import shutil
 import subprocess
 
 from demo import downloads
-from tests.support.hosts import CHECKOUT, SMALL, Host
+from tests.support.hosts import CHECKOUT, RELEASE, SMALL, Host
 from tests.support.waiting import wait_for
 from tests.system.test_contexts import PROMPT, go_on
 from tests.system.test_reload import TOO_LARGE
-
-RELEASE = "de0dd50"  # 1.0.0
 
 
 @downloads.alone("release")
@@ -54,9 +52,14 @@ def test_an_upgrade_under_a_stream_restarts_nothing_and_loses_nothing(package):
         before, gateway = facts(), host.show("llamad-gateway", "MainPID")
         assert host.status("saved")["kept_contexts"] == 1
         listening = host.show("llamad-gateway.socket", "InvocationID")
-        stream = host.stream(9930, 1000, "on-demand")
+        stream, pid = host.stream(9930, 500, "on-demand"), host.pid_of("on-demand")
+        # It generates slowly meanwhile, so that the stream outlasts the upgrade.
+        brake = host.spawn(f"until [ -e /tmp/done ]; do kill -STOP {pid}; sleep 1; kill -CONT {pid}; sleep 0.02; done")
         host.sh("apt-get install -y /srv/dist/llamad_*.deb")
-        assert stream.running and stream.finish()["predicted_n"] == 1000
+        assert stream.running
+        host.sh("touch /tmp/done")
+        brake.communicate()
+        assert stream.finish()["predicted_n"] == 500
         assert facts() == before and host.show("llamad-gateway", "MainPID") != gateway
         assert host.show("llamad-gateway.socket", "InvocationID") == listening
         host.sh("curl -sf [::1]:9931/health")
