@@ -1,10 +1,12 @@
 """Writes the settings page and the JSON Schemas from the declarations: python -m tools.reference"""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from llamad.config.settings import HOST_TABLES, MODEL, OPEN_TABLES, Setting
+from llamad.policy.states import TRANSITIONS
 
 ROOT = Path(__file__).parent.parent
 _SCALAR = {"type": ["string", "number", "boolean"]}
@@ -73,6 +75,11 @@ def _page() -> str:
 """
 
 
+def state_diagram() -> str:
+    arrows = [f"    {old.__name__} --> {new.__name__}: {label}" for (old, new), label in TRANSITIONS.items()]
+    return "\n".join(["```mermaid", "stateDiagram-v2", *arrows, "```"])
+
+
 def files() -> dict[Path, str]:
     tables = {
         name: {"type": "object", "description": doc, "additionalProperties": _OPEN_VALUES[name]}
@@ -82,6 +89,9 @@ def files() -> dict[Path, str]:
     host = _object({}, defaults=model, **{name: _object(settings) for name, settings in HOST_TABLES.items()})
     return {
         ROOT / "docs/settings.md": _page(),
+        ROOT / "ARCHITECTURE.md": re.sub(
+            "(?s)```mermaid.*?```", state_diagram(), (ROOT / "ARCHITECTURE.md").read_text()
+        ),
         ROOT / "etc/model.schema.json": _schema("A model of llamad", model),
         ROOT / "etc/llamad.schema.json": _schema("llamad.toml", host),
     }

@@ -48,7 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
     add.add_argument("name", metavar="NEW-NAME", help="what clients will call it")
     add.add_argument("model", metavar="FILE", help="a GGUF file, or a Hugging Face repository as org/repo:QUANT")
     add.add_argument("flags", metavar="FLAG", nargs="*", help="after --, any options of llama-server")
-    add.add_argument("--binary", metavar="FILE", help="the llama-server to run (default: the one that you would)")
+    add.add_argument("--binary", metavar="FILE", help="the llama-server to run (default: the one on your PATH)")
     setup = verb("import", "convert a script, unit, router preset, llama-swap config or compose file", "import_setup")
     setup.add_argument("file", metavar="FILE", help="or - for what is pasted or piped")
     setup.add_argument("--out", metavar="DIR", help="write the files there, overwriting none (default: print them)")

@@ -102,7 +102,7 @@ HOST_TABLES = {
         Setting("ram", kinds.SIZE, "Host memory that on-demand models may hold."),
     ),
     "contexts": _table(
-        Setting("max-size", kinds.SIZE, "Of all kept conversations together.", "16G"),
+        Setting("max-size", kinds.SIZE, "The most that all kept conversations may take together.", "16G"),
         Setting("max-age", kinds.DURATION, "How long one is kept.", "1h"),
         Setting("disk-writes", kinds.SIZE, "The most that keeping them writes to disk in a day.", "46G"),
     ),

@@ -114,7 +114,7 @@ class Search:
     """Searches for ways to fit one model into the given free memory."""
 
     def __init__(self, need: Need, room: FreeBytes) -> None:
-        self._request, self._room = need, room
+        self._need, self._room = need, room
         self._overheads = {card.id: size for card, size in zip(need.cards, need.overheads, strict=True)}
         self._margin = MARGIN if need.sure else _UNSURE_MARGIN
         self.choices = [need.cards]
@@ -140,7 +140,7 @@ class Search:
         on_host = self._room[HOST] - candidate.uses[HOST].firm
         slack = [(self._room[card.id] - candidate.uses[card.id].total, card.shared) for card in candidate.cards]
         left = [(min(size, on_host) if shared else size) - self._margin for size, shared in slack]
-        if self._request.demand and self._request.demand.split:  # the user's split may give a card nothing
+        if self._need.demand and self._need.demand.split:  # the user's split may give a card nothing
             return [size for size, card in zip(left, candidate.cards, strict=True) if candidate.uses[card.id].floor]
         return left
 
