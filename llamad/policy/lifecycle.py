@@ -78,7 +78,7 @@ def _take_in(model: Model, event: events.Event, now: Now) -> Model:
         case events.Installed():
             return replace(model, versions=versions.with_installed(event.launch))
         case events.Uninstalled() if versions.is_deleted:
-            return replace(model, versions=Versions(), state=Stopped() if isinstance(state, Stopped) else state)
+            return replace(model, versions=Versions(), resumes=model.resumes and not isinstance(state, Stopped))
         case events.Uninstalled():  # its file came back meanwhile
             return replace(model, versions=replace(versions, installed=None))
         case events.HoldChanged():
@@ -143,7 +143,7 @@ def _start_wanted(model: Model, wish: events.StartWanted, now: Now) -> Model:
     if not model.run:  # settings that were rolled back get another try
         model = replace(model, versions=replace(model.versions, rejection=None))
     if isinstance(state, Stopping):
-        return replace(model, state=replace(state, resumes=True))
+        return replace(model, resumes=True)
     if isinstance(state, Stopped) and model.unit.is_alive:
         return model
     if isinstance(state, Failed) and (not state.fault or model.unit.is_alive or model.unit.queued):
@@ -194,6 +194,8 @@ def _advance(model: Model, now: Now) -> Model | None:
     state = model.state
     if model.setback and now.monotonic >= model.setback.until:
         return replace(model, setback=None)
+    if model.resumes and (isinstance(state, Starting) or (isinstance(state, Admitting) and not model.hold)):
+        return replace(model, resumes=False)  # it is on its way back
     is_up = isinstance(state, Running | Draining)
     if model.question is not Question.NONE and (is_up or not (model.unit.queued or model.command)):
         return replace(model, question=Question.NONE)  # there is nothing to decide, or the start was cancelled
@@ -205,7 +207,7 @@ def _advance(model: Model, now: Now) -> Model | None:
         return followed
     match state:
         case Stopped():
-            return _advance_stopped(model, state, now)
+            return _advance_stopped(model, now)
         case Admitting() if not model.expects_start:
             return replace(model, state=Stopping(None, Why.COMMAND))
         case Admitting() if model.versions.is_deleted:
@@ -305,7 +307,7 @@ def _end_drain(model: Model, state: Draining, *, is_idle: bool) -> Model:
 def _stop(model: Model, why: Why, *, at_once: bool = False, resumes: bool = False) -> Model:
     comes_back = resumes or (why in (Why.HELD, Why.REMOVED) and not model.on_demand and not model.is_at_rest)
     command = Command("stop", overrules=why not in EVICTIONS, at_once=at_once)
-    return replace(model, state=Stopping(model.run, why, comes_back), command=command)
+    return replace(model, state=Stopping(model.run, why), command=command, resumes=comes_back)
 
 
 def _restart(model: Model, why: Why) -> Model:
@@ -318,13 +320,13 @@ def _fail(model: Model, fault: Fault | None, now: Now) -> Model:
     return replace(model, state=Failed(fault, now.monotonic, installed.version if installed else ""))
 
 
-def _advance_stopped(model: Model, state: Stopped, now: Now) -> Model | None:
+def _advance_stopped(model: Model, now: Now) -> Model | None:
     if model.question is Question.OPEN:
         return replace(model, state=Admitting(Starter.ADMINISTRATOR, now.monotonic))
     if model.unit.is_alive:  # with settings that we do not know
         must_stop = (model.versions.is_deleted or model.hold) and not model.setback
         return _stop(model, Why.REMOVED if model.versions.is_deleted else Why.HELD) if must_stop else None
-    if state.resumes and not (model.hold or model.versions.is_deleted):
+    if model.resumes and not (model.hold or model.versions.is_deleted):
         return replace(model, state=Admitting(Starter.RESTART, now.monotonic), command=Command("start", overrules=True))
     if not model.expects_start and (model.on_demand or model.versions.rollback):
         return replace(model, on_demand=False, versions=replace(model.versions, rollback=None))
@@ -343,7 +345,7 @@ def _advance_stopping(model: Model, state: Stopping, now: Now) -> Model | None:
         admitting = Admitting(by, now.monotonic, place=model.place)
         return replace(model, state=admitting, on_demand=model.on_demand and is_restart)
     if unit.phase is Phase.STOPPED and not model.expects_start:
-        return replace(model, state=Stopped(state.resumes))
+        return replace(model, state=Stopped())
     return None
 
 
@@ -362,7 +364,7 @@ def _advance_failed(model: Model, state: Failed, now: Now) -> Model | None:
     if model.expects_start or not model.is_settled:
         return None
     was_reset = unit.phase is Phase.STOPPED and fault.kind is not FaultKind.RUNNER
-    if was_reset or (fault.kind in HOLDS and not model.hold):
+    if was_reset or ((fault.kind in HOLDS or model.resumes) and not model.hold):
         return replace(model, state=Stopping(None, Why.COMMAND))
     if not (versions.rollback and versions.installed) or model.hold:
         return None

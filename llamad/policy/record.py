@@ -27,19 +27,19 @@ def record_of(model: Model) -> Record:
         rollback=model.versions.rollback,
         on_demand=model.on_demand,
         is_stopping=isinstance(state, Stopping),
-        resumes=isinstance(state, Stopped | Stopping) and state.resumes,
+        resumes=model.resumes,
     )
 
 
 def adopted(model: Model, record: Record) -> Model:
     """Return the model as the last daemon left it. Its unit is a guess, which the runner's first report replaces."""
     run = record.failure.run if record.failure else record.run
-    state: State = Stopped(record.resumes)
+    state: State = Stopped()
     phase = Phase.STOPPED
     if record.failure:
         state, phase = record.failure, Phase.FAILED
     elif record.is_stopping:
-        state, phase = Stopping(run, Why.COMMAND, record.resumes, job=0), Phase.STOPPING
+        state, phase = Stopping(run, Why.COMMAND, job=0), Phase.STOPPING
     elif run:
         state, phase = Starting(run), Phase.RUNNING if run.loaded_at else Phase.STARTING
     invocation = run.invocation if run else ""
@@ -49,5 +49,6 @@ def adopted(model: Model, record: Record) -> Model:
         unit=Unit(phase, invocation, will_restart=record != Record()),
         versions=replace(model.versions, rollback=record.rollback),
         on_demand=record.on_demand,
+        resumes=record.resumes,
         invocation=invocation,
     )

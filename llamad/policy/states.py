@@ -66,7 +66,7 @@ class Progress(IntEnum):
 
 @dataclass(frozen=True)
 class Stopped:
-    resumes: bool = False  # it starts again as soon as nothing holds it
+    pass
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,6 @@ class Stopping:
 
     run: Run | None
     why: Why
-    resumes: bool = False
     deadline: float | None = None  # what is left of a drain that began earlier
     job: int | None = None  # if this job goes on to start the unit, it was a restart; 0 matches any job
 
@@ -196,6 +195,7 @@ class Model:
     versions: Versions = field(default_factory=Versions)
     on_demand: bool = False  # otherwise it is pinned
     hold: Fault | None = None
+    resumes: bool = False  # it starts again as soon as it has stopped and nothing holds it
     command: Command | None = None
     question: Question = Question.NONE
     setback: Setback | None = None

@@ -2,6 +2,8 @@
 
 import pytest
 
+from llamad.daemon.models import commands
+from llamad.daemon.models.holds import USER_PAUSE
 from llamad.policy.states import Running
 from tests.support.simulated.daemon import Settings
 from tests.support.simulated.machine import Machine
@@ -191,3 +193,23 @@ def test_an_edit_brings_back_a_model_whose_restart_was_lost(machine):
     client = lab.ask("a", 1)
     lab.run(10)
     assert client.outcome == "served" and not lab.model("a").on_demand
+
+
+@pytest.mark.parametrize("restarts_daemon", [False, True])
+def test_a_start_that_is_refused_during_a_pause_does_not_unpin_the_model(machine, restarts_daemon):
+    lab = machine()
+    lab.systemctl("start", "a")
+    lab.run(10)
+    lab.command(commands.pause, lab.daemon.holds, USER_PAUSE)
+    lab.run(5)
+    for name in "ab":
+        lab.systemctl("start", name)
+    lab.run(5)
+    assert not lab.running()
+    if restarts_daemon:
+        lab.kill_daemon()
+        lab.start_daemon()
+        lab.run(2)
+    resumed = lab.command(commands.resume, lab.daemon.holds, USER_PAUSE)
+    lab.run(10)
+    assert resumed.result() == {"a": True} and lab.running() == {"a"}

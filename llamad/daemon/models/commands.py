@@ -70,6 +70,6 @@ def _resuming(models: Models) -> list[str]:
     def will_resume(model: Model) -> bool:
         if isinstance(model.state, Draining):
             return model.state.why is Why.HELD and not model.on_demand
-        return isinstance(model.state, Stopped | Stopping) and model.state.resumes
+        return model.resumes
 
     return [model.name for model in models.listed() if will_resume(model)]

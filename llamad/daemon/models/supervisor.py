@@ -90,7 +90,8 @@ class Supervisor:
 
     def _end_if_nothing_is_left(self) -> None:
         model = self._model
-        if model.state == Stopped() and model.is_at_rest and not (model.is_listed or self._running or self._waiters):
+        is_needed = model.is_listed or model.resumes or self._running or self._waiters
+        if isinstance(model.state, Stopped) and model.is_at_rest and not is_needed:
             self._services.models.drop(model.name)
             self._services.runner.forget(model.name)
 
