@@ -82,15 +82,17 @@ class GatewaySettings:
     inputs: dict[str, Stamp | None] = field(default_factory=dict)
 
 
-def gateway_settings(host: HostConfig, problems: list[Problem]) -> GatewaySettings:
-    """Return the gateway's settings. This blocks on the disk.
+def required_keys(keys: list[str]) -> list[str]:
+    """Return the digests for the gateway. With no key it gets one that nothing matches, so that nobody is let in."""
+    return [key_digest(key.encode()) for key in keys] or ["none"]
 
-    If the key file cannot be read, no key is valid, so that the fault lets nobody in.
-    """
+
+def gateway_settings(host: HostConfig, problems: list[Problem]) -> GatewaySettings:
+    """Return the gateway's settings. This blocks on the disk."""
     files, keys = Files(Account(), None, sandboxed=False), []
     listen = [Endpoint(address, port) for address, port in host["listen"]]
     if entry := host.settings.get("api-key-file"):
-        keys = [key_digest(key.encode()) for key in keys_in_file(entry, files, problems)] or ["none"]
+        keys = required_keys(keys_in_file(entry, files, problems))
     return GatewaySettings(
         listen, keys, host["allow-anonymous"], host["allow-origins"], host["allow-changes"], files.inputs
     )

@@ -332,3 +332,31 @@ def test_two_users_keep_a_model_busy_and_an_impatient_client_wants_another(lab, 
         finally:
             done.set()
         assert [user.result() for user in users] == [{200}] * 2 and (not directly or waiting.result()[0] == 200)
+
+
+def keys_that_work(lab, path, tried=("own", "shared", "")):
+    return [key for key in tried if lab.call(path, headers={"x-api-key": key})[0] != 401]
+
+
+def test_a_broken_file_does_not_hand_its_model_to_the_default_keys(lab):
+    for name in ("own", "shared"):
+        (lab.folder / name).write_text(name)
+    lab.host('[defaults]\napi-key-file = "shared"\n')
+    lab.model("a", 'api-key-file = "own"\n')
+    lab.serve()
+    for text in ('api-key-file = "own\n', 'api-key-fil = "own"\n'):
+        lab.model("a", text)
+        lab.llamad("reload")
+        assert lab.status("a")["problem"] and keys_that_work(lab, "/props?model=a&autoload=false") == ["own"]
+
+
+def test_a_new_key_closes_the_gateway_whatever_else_is_wrong(lab):
+    (lab.folder / "own").write_text("own")
+    lab.model("a")
+    lab.serve()
+    for text, valid in (('api-key-file = "missing"\n', []), ('api-key-file = "own"\nmlock = 3\n', ["own"])):
+        lab.model("a", text)
+        wait_for(lambda valid=valid: keys_that_work(lab, "/props?model=a&autoload=false") == valid)
+    lab.model("a")
+    lab.host('api-key-file = "own"\n[limits]\nmax-loaded = "many"\n')
+    wait_for(lambda: keys_that_work(lab, "/v1/models") == ["own"])

@@ -3,6 +3,7 @@
 import os
 import stat
 
+from llamad.compiler.serving import required_keys
 from llamad.control.leases import Route, Table
 from llamad.daemon.models.registry import Models
 from llamad.daemon.sources.host import HostSettings
@@ -19,7 +20,7 @@ class Routes:
     def table(self) -> Table:
         """Return the same object for as long as what it is made from stays the same."""
         gateway, models = self._host.gateway, self._models.listed()
-        basis = [gateway, *((each.name, each.versions.installed, each.next_launch, each.launch) for each in models)]
+        basis = [gateway, *((each.name, each.next_launch, each.launch, _newer_keys(each)) for each in models)]
         if not self._made or self._made[0] != basis:
             routes = {route["name"]: route for model in models for route in _routes(model)}
             table = Table(
@@ -58,6 +59,16 @@ def _routes(model: Model) -> list[Route]:
     if not launch:  # it has a route all the same, so that a request learns the cause
         return [Route(name=name, model=name, listed=False, defaults={}, drop=[], keys=[], context=None, remote=None)]
     routes = kind_of(launch).routes(launch)
+    if (keys := _newer_keys(model)) is not None:
+        routes = [route | {"keys": required_keys(keys)} for route in routes]
     if model.run and model.run.launch.placement and not launch.remote:
         return [route | {"context": model.run.launch.placement.context} for route in routes]
     return routes
+
+
+def _newer_keys(model: Model) -> list[str] | None:
+    """Return the keys that its file asks for, if it runs with earlier settings, as after an error or a full disk."""
+    compiled, launch = model.versions.compiled, model.next_launch
+    if not (compiled and launch) or (compiled.launch and compiled.launch.digest == launch.digest):
+        return None
+    return compiled.client_keys

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from llamad.compiler.compiled import Compiled
 from llamad.compiler.probes import Probes
+from llamad.compiler.secrets import names_keys
 from llamad.config.folder import HostConfig
-from llamad.config.model import ModelConfig
+from llamad.config.model import Layer, ModelConfig
 from llamad.config.source import Source
 from llamad.launch.launch import Launch
 from llamad.layout import Layout
@@ -41,6 +42,7 @@ def compile_file(
     except Exception as error:  # a fault of ours in one file must not stop the others
         log.exception("%s: internal error", model.name)
         return File(Compiled(None, [Problem(config.source.path, f"internal error: {error!r}")]))
+    has_keys = compiled.client_keys is not None and not _may_hide_keys(config, last_good)
     both = replace(
         compiled,
         missing=compiled.missing + afresh.missing,
@@ -48,7 +50,20 @@ def compile_file(
         needs=compiled.needs | afresh.needs,
         card_fault=afresh.card_fault,  # what starts is the last good version
         card_late=afresh.card_late,
-        client_keys=afresh.client_keys if compiled.client_keys is None else compiled.client_keys,
+        client_keys=compiled.client_keys if has_keys else afresh.client_keys,
         secret_paths=compiled.secret_paths + afresh.secret_paths,
     )
     return File(both, afresh.launch)
+
+
+def _may_hide_keys(config: ModelConfig, last_good: Launch) -> bool:
+    """Whether an error in the file could make the wrong keys look like the model's.
+
+    It can hide the model's own keys, which leaves those of [defaults]. It can also hide its `url`, which makes the key
+    for that server look like one for clients.
+    """
+    return bool(last_good.remote) or (_names_own_keys(config_of(last_good)) and not _names_own_keys(config))
+
+
+def _names_own_keys(config: ModelConfig) -> bool:
+    return names_keys(ModelConfig.read(config.name, config.source, Layer()))

@@ -1,6 +1,7 @@
 """The settings of llamad.toml that are in force. While that file is bad, they are its last good ones."""
 
 import logging
+from dataclasses import replace
 
 from llamad.compiler.serving import GatewaySettings, gateway_settings
 from llamad.config.folder import HOST_FILE, HostConfig
@@ -36,7 +37,7 @@ class HostSettings:
         is_new = bool(found and self._take(found))
         if reread_keys or is_new:
             key_problems: list[Problem] = []
-            self.gateway = await in_thread(gateway_settings, self.config, key_problems)
+            self.gateway = await in_thread(gateway_settings, self._with_latest_keys(), key_problems)
             self._key_problems = errors(key_problems)
         self.problems = problems + errors(found.problems if found else []) + self._key_problems
         for problem in self.problems if self.problems != before[1] else []:
@@ -44,6 +45,11 @@ class HostSettings:
         if is_new or (self.gateway, self.problems) != before:
             self.changed.notify()
         return is_new
+
+    def _with_latest_keys(self) -> HostConfig:
+        """An error elsewhere in the file must not keep the gateway open, or keep earlier keys valid."""
+        entry = self.on_disk and self.on_disk.settings.get("api-key-file")
+        return replace(self.config, settings=self.config.settings | {"api-key-file": entry}) if entry else self.config
 
     def _take(self, found: HostConfig) -> bool:
         text, emptied_at = found.source.text, self._emptied_at or now()
