@@ -74,7 +74,9 @@ def _write(folder: Folder, into: Path, found: Found) -> None:
         try:
             save(host_file, merged.encode())
         except OSError as error:
-            raise Invalid(f"cannot add {folder.host} to {host_file}: {error.strerror}", "add that by hand") from None
+            for path in files:  # the models may count on the gateway's keys
+                path.unlink()
+            raise Invalid(f"cannot write {host_file}: {error.strerror}", "mend that; nothing was written") from None
     written = [*files, host_file] if merged else list(files)
     print(*(printable(f"Wrote {path}") for path in written), sep="\n")
     found.advice.append(f"See what this machine makes of them: llamad check {into}")

@@ -34,10 +34,10 @@ def is_local(host: str) -> bool:
 
 def anonymous_setting(what: str, host: str, found: Found) -> dict[str, bool]:
     """Return `allow-anonymous` for something with no key, if it was surely open to the network before."""
-    if is_local(host):
-        return {}
     if found.may_lack_keys:
-        found.notes.append(f"{what} may have had a key that could not be read; add api-key-file or allow-anonymous")
+        fix = "if so, add api-key-file" if is_local(host) else "add api-key-file or allow-anonymous"
+        found.notes.append(f"{what} may have had a key that could not be read; {fix}")
+    if found.may_lack_keys or is_local(host):
         return {}
     found.notes.append(f"{what} is open on {host} with no key, as before; `api-key-file` would close it")
     return {"allow-anonymous": True}
@@ -74,11 +74,18 @@ def gateway_listening(
         message = f"the gateway there lets anyone on the network in, which {private[0]} did not before"
         fix = "set `api-key-file` in place of `allow-anonymous` in llamad.toml, or leave out --out and save it yourself"
         raise Invalid(f"{message}, so nothing was written", fix)
+    if private and destination.is_on_the_network:
+        found.notes.append(f"anyone on the network who has a key of the gateway can use {private[0]} too")
     manager = next((manager for manager in reversed(_managers(found)) if manager.host), None)
     if not (manager and manager.host) or manager.address == GATEWAY:
         return {}
     takes_our_port = manager.address == GATEWAY.replace("127.0.0.1", "0.0.0.0")
     listen = {"listen": [manager.address] if takes_our_port else [GATEWAY, manager.address]}
+    try:
+        HOST_TABLES["gateway"]["listen"].kind.parse(listen["listen"])
+    except ValueError:
+        found.skip(f"the address {manager.address}", "add it to `listen` under [gateway], as an IP address and a port")
+        return {}
     if is_local(manager.host):
         return listen
     exposed = private + destination.models_without_keys

@@ -159,6 +159,18 @@ def test_an_import_and_the_folder_that_it_goes_into_do_not_open_each_other(pit):
     assert tomllib.loads((pit.folder / "model.toml").read_text())["api-key-file"] == "/etc/keys"
 
 
+def test_an_import_says_who_else_may_reach_a_server_that_was_private():
+    found = read_setup("llama-server -m /private.gguf", None, "/home/u")
+    render(found, Destination(has_gateway_keys=True, is_on_the_network=True))
+    assert "who has a key of the gateway can use private too" in found.notes[-1]
+    assert "may have had a key" in imported("llama-server -m /private.gguf $UNKNOWN")[1]
+
+
+def test_an_address_that_the_gateway_cannot_take_is_left_out():
+    folder, said = imported(f"{ROUTER.replace('0.0.0.0', 'lab.example')} --api-key k")
+    assert "listen" not in folder.host["gateway"] and "the address lab.example:8080" in said
+
+
 def test_doctor_finds_a_gateway_that_is_open_beside_models_with_keys(pit):
     (pit.folder / "llamad.toml").write_text('[gateway]\nlisten = "0.0.0.0:8080"\nallow-anonymous = true\n')
     (pit.folder / "keys").write_text("k\n")
