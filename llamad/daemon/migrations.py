@@ -72,7 +72,8 @@ async def migrate(layout: Layout, probes: Probes) -> None:
 class _Migration:
     def __init__(self, layout: Layout, probes: Probes) -> None:
         self._layout, self._probes = layout, probes
-        self._in_use: set[str] = set()  # the models that run, or have saved conversations
+        self._running = {path.stem for path in layout.records.glob("*.json")}
+        self._in_use = set(self._running)  # and the models that have saved conversations
 
     async def _compile(self, config: ModelConfig, *placements: Placement) -> Compiled | None:
         with contextlib.suppress(TimeoutError):
@@ -117,6 +118,8 @@ class _Migration:
                         kept.append(replace(saved, key=key, identity=stored.digest(identity)))
             with _forgiving(path):
                 _store(path, kept)
+        # An attempt that was interrupted may have migrated the index already.
+        self._in_use |= {saved.model for saved in stored.load(self._layout.conversation_index, list[Saved]) or []}
 
     def _has_overrides(self, name: str) -> bool:
         ours = self._layout.drop_in(name)
@@ -133,7 +136,7 @@ class _Migration:
             resuming |= {name for _, (name, was_pinned) in trials if was_pinned}
         for path, data in _unversioned(*layout.records.glob("*.json")):
             with _forgiving(path):
-                self._in_use.add(name := path.stem)
+                name = path.stem
                 launch = await self._launch(stored.decode(data["launch"], Launch))
                 rollback = data["fallback"] and await self._launch(stored.decode(data["fallback"], Launch))
                 run = Run(launch, **{field: data[field] for field in _RUN_FIELDS})
@@ -151,10 +154,11 @@ class _Migration:
     async def model(self, old: Launch) -> None:
         folder, source = self._layout.model_state(old.name), Path(old.source)
         for path, (_, cause) in _unversioned(folder / "rejected.json"):
-            # The digest of what was rejected cannot be translated. It is what the file says, unless that is newer.
+            # The digest of what was rejected cannot be translated. 1.0.0 deleted it at any real edit, so it is what
+            # the file says, unless that may have been edited while no daemon ran.
             is_unedited = source.exists() and source.stat().st_mtime <= path.stat().st_mtime
             config = ModelConfig.read(old.name, Source.read(source), HostConfig.read(source.parent).defaults)
-            compiled = await self._compile(config) if is_unedited else None
+            compiled = await self._compile(config) if is_unedited or old.name in self._running else None
             _store(path, Rejection([compiled.launch.version] if compiled and compiled.launch else [], str(cause)))
         launch = await self._launch(old)
         _store(folder / "placement.json", launch.placement, 0o644)

@@ -39,6 +39,7 @@ def test_an_upgrade_under_a_stream_restarts_nothing_and_loses_nothing(package):
         host.sh("systemctl start llamad@pinned; systemctl reload llamad; echo 'oops =' >>/etc/llamad/broken.toml")
         host.configure("rolled-back", TOO_LARGE)
         wait_for(lambda: "rolled back" in (host.status("rolled-back")["problem"] or "") and host.context_size(8080))
+        host.sh("touch /etc/llamad/rolled-back.toml")  # which is no edit
         go_on(host, PROMPT[:200], "saved")
         go_on(host, [5], "on-demand")
 
