@@ -1,5 +1,6 @@
 """Keeps the gateway listening where llamad.toml says. A change to one address never disturbs another."""
 
+import asyncio
 import logging
 
 from llamad.daemon.sources.host import HostSettings
@@ -18,6 +19,7 @@ class GatewaySocket:
         self._host, self._listeners = host, listeners
         self._listening: list[Endpoint] | None = None  # until that has been tried
         self._tried: list[Endpoint] | None = None
+        self._applying = asyncio.Lock()
         self.problem: str | None = None
 
     def url(self) -> str | None:
@@ -38,6 +40,11 @@ class GatewaySocket:
                 return
 
     async def apply(self) -> None:
+        """Return once the gateway listens on every wanted address that can be had."""
+        async with self._applying:
+            await self._apply()
+
+    async def _apply(self) -> None:
         wanted, current = self._host.gateway.listen, await self._listeners.current()
         # An address on a port that we are giving up can be tried only afterwards. That is done once, not at each retry.
         given_up = {place.port for place in current if place not in wanted} if wanted != self._tried else set()

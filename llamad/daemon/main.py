@@ -147,7 +147,7 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     status = StatusReporter(
         models, host, holds, ledger, leases, scheduler, saved, downloads, workers, gateway, samplers, tallies, journal
     )
-    methods = ControlApi(access, models, sources, holds, runner, status).methods
+    methods = ControlApi(access, models, sources, holds, runner, status, gateway).methods
     methods += DownloadApi(access, sources, downloads).methods + TuningApi(layout, access, trials, workers).methods
     servers.append(await Service(INTERFACE, methods).listen(layout.socket, 0o666 if layout.systemd else 0o600))
 

@@ -10,6 +10,7 @@ from llamad.compiler.access import Account
 from llamad.control.types import Status
 from llamad.daemon.api.access import Access, failed
 from llamad.daemon.api.varlink import Peer, standard_error
+from llamad.daemon.gateway_socket import GatewaySocket
 from llamad.daemon.models import commands
 from llamad.daemon.models.holds import SLEEP, USER_PAUSE, Holds
 from llamad.daemon.models.registry import Models
@@ -19,7 +20,7 @@ from llamad.daemon.sources.sources import Sources
 from llamad.policy.states import Model
 from llamad.problems import Invalid
 from llamad.runners.base import Runner
-from llamad.tasks import in_thread
+from llamad.tasks import in_thread, spawn
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +30,17 @@ Reply = dict[str, Any]
 
 class ControlApi:
     def __init__(
-        self, access: Access, models: Models, sources: Sources, holds: Holds, runner: Runner, status: StatusReporter
+        self,
+        access: Access,
+        models: Models,
+        sources: Sources,
+        holds: Holds,
+        runner: Runner,
+        status: StatusReporter,
+        gateway: GatewaySocket,
     ) -> None:
         self._access, self._models, self._sources = access, models, sources
-        self._holds, self._runner, self._status = holds, runner, status
+        self._holds, self._runner, self._status, self._gateway = holds, runner, status, gateway
         self.methods: list[Any] = [self.get_status, self.watch, self.get_ledger, self.get_setup, self.get_files]
         self.methods += [self.start, self.stop, self.restart, self.reload, self.pause, self.resume]
         self.methods += [self.logs, self.tail]
@@ -101,6 +109,8 @@ class ControlApi:
     async def reload(self, peer: Peer, name: str = "") -> Reply:
         self._access.authorize(peer)
         await self._sources.rescan(afresh=True, only=name or None)
+        if not name:
+            await asyncio.shield(spawn(self._gateway.apply()))
         return {}
 
     async def logs(
