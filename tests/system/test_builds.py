@@ -7,7 +7,6 @@ import pytest
 import tomli_w
 
 from tests.support.hosts import BINARIES, MODEL
-from tests.support.waiting import wait_for
 
 # Each spelled as only some builds know it. The host file alone says which binary runs.
 OLD_NAMES = f"""
@@ -92,8 +91,10 @@ def test_live_speed_agrees_with_the_server(forky, build):
     forky.configure("qwen", f"port = {port}\n[server]\nctx-size = 1024\nthreads = 1\n")
     forky.sh("systemctl start llamad@qwen")
     stream = forky.stream(port, 150)
-    seen = wait_for(lambda: forky.status("qwen")["tokens_per_second"])
-    assert seen == pytest.approx(stream.finish()["predicted_per_second"], rel=0.6)
+    seen = []
+    while stream.running:  # the speed changes with the machine's load, and the server gives only its average
+        seen += filter(None, [forky.status("qwen")["tokens_per_second"]])
+    assert 0.6 * min(seen) < stream.finish()["predicted_per_second"] < 1.6 * max(seen)
 
 
 def test_what_a_build_cannot_do_is_an_error(forky):
