@@ -68,8 +68,8 @@ class Layout:
         return self.runtime / "counters"
 
     @property
-    def conversation_index(self) -> Path:
-        return self.runtime / "contexts.json"
+    def conversation_records(self) -> Path:
+        return self.runtime / "conversations"
 
     @property
     def trial_mark(self) -> Path:

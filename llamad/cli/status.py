@@ -33,8 +33,10 @@ def _describe(status: Status) -> str:
         cells = [model["name"], model["state"], text.slots(model), text.rate(model["tokens_per_second"])]
         cells += [text.memory(model), text.count(model["context_size"]), text.cards(model, status), text.layers(model)]
         rows.append([*cells, model["served_as"] or text.UNKNOWN, model["url"] or text.UNKNOWN])
+    running = [model for model in status["models"] if model["pid"]]
+    not_keeping = [f"{model['name']}: {line}" for model in running if (line := text.not_keeping(model))]
     parts = [
         table(rows) if status["models"] else text.first_steps(status),
-        "\n".join(text.problems(status) + text.notes(status)),
+        "\n".join(text.problems(status) + text.notes(status) + not_keeping),
     ]
     return "\n\n".join(filter(None, parts))

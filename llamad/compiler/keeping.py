@@ -8,6 +8,7 @@ from llamad.launch.launch import Serving
 from llamad.launch.pinning import MASKS
 from llamad.llamacpp.build import Build
 from llamad.llamacpp.demand import Demand
+from llamad.llamacpp.estimate import checkpoint_bytes
 from llamad.problems import Problem
 from llamad.stored import digest
 
@@ -18,27 +19,45 @@ _HARMLESS = frozenset(
     threads threads-batch threads-http batch-size ubatch-size n-predict cache-ram sleep-idle-seconds warmup
     fit fit-target fit-ctx ctx-size n-gpu-layers tensor-split main-gpu device cpu-moe n-cpu-moe mlock mmap load-mode
     chat-template chat-template-file chat-template-kwargs jinja reasoning reasoning-format reasoning-budget
-    reasoning-effort ctx-checkpoints log-verbose log-verbosity log-file
+    reasoning-effort ctx-checkpoints cache-idle-slots log-verbose log-verbosity log-file
     """.split()  # noqa: SIM905
 )
+_COMPANIONS = ("mmproj", "mmproj-url", "model-draft", "hf-repo-draft", "spec-type")
+# A build's number cannot be trusted, and its help does not say what it saves. These options are about as old as that.
+_CAME_WITH_FULL_SAVES = ("spec-draft-n-ubatch", "moe-cache-mib")
 
 
-def keeps_contexts(
+def why_not_kept(
     config: ModelConfig, options: Mapping[str, str], build: Build, serving: Serving, problems: list[Problem]
-) -> bool:
+) -> str | None:
+    """Return why the model keeps no conversations, or None if it does keep them."""
     asked = config["keep-context"]
     obstacles = {
+        "an embedder has no conversations": serving.embeds,
         "`slot-save-path` is set": "slot-save-path" in options,
         "`slots` is off": truth(options.get("slots")) is False,
         "`metrics` is off": truth(options.get("metrics")) is False,
         "an `EnvironmentFile` can change unseen": "EnvironmentFile" in config.service,
-        "an embedder has no conversations": serving.embeds,
         "this build cannot save a slot": "slot-save-path" not in build,
     }
     obstacle = next((text for text, holds in obstacles.items() if holds), None)
     if asked and obstacle:
         problems.append(config.entry("keep-context").problem(f"`keep-context` has no effect: {obstacle}", fatal=False))
-    return not obstacle and (not config["port"] if asked is None else asked)
+    if asked is False:
+        return "`keep-context` is false"
+    if asked is None and config["port"] and not obstacle:
+        return "it has its own `port`, and `keep-context` is not set"
+    return obstacle
+
+
+def restores_in_full(options: Mapping[str, str], build: Build, demand: Demand | None, serving: Serving) -> bool:
+    """Return whether a restored conversation serves as well as one from the server's own prompt cache.
+
+    Older builds save no checkpoints, no draft model's cache and nothing with a projector. No build saves the scales of
+    its adapters, and some then discard what they have restored.
+    """
+    is_plain = demand and demand.shape.known and not checkpoint_bytes(demand) and options.keys().isdisjoint(_COMPANIONS)
+    return not serving.has_adapters and (bool(is_plain) or all(option in build for option in _CAME_WITH_FULL_SAVES))
 
 
 def context_key(

@@ -103,7 +103,7 @@ HOST_TABLES = {
     ),
     "contexts": _table(
         Setting("max-size", kinds.SIZE, "The most that all kept conversations may take together.", "16G"),
-        Setting("max-age", kinds.DURATION, "How long one is kept.", "1h"),
+        Setting("max-age", kinds.DURATION, "How long one is kept after its last use.", "24h"),
         Setting("disk-writes", kinds.SIZE, "The most that keeping them writes to disk in a day.", "46G"),
     ),
     "gateway": _table(

@@ -47,6 +47,7 @@ class Lease(TypedDict):
     mode: str
     admits: bool
     endpoint: list[Any]
+    keeps_for: NotRequired[str | None]
 
 
 class Denial(TypedDict):

@@ -53,7 +53,7 @@ _COUNTERS = {
     "requests": "Requests through the gateway",
     "request_errors": "Requests that ended with a status of 500 or more",
     "wait_seconds": "Time that they waited for it to load",
-    "contexts_reused": "Conversations that went on after a swap",
+    "contexts_reused": "Requests that went on from a restored conversation",
     "context_bytes_written": "What saving conversations wrote, to RAM or disk",
     "saved_seconds": "The prefill that they spared, less the waits for saving and restoring",
     "prompt_tokens": "Tokens of prompts that it has read",

@@ -119,7 +119,14 @@ def notes(status: Status) -> list[str]:
         elif model["outdated"]:
             name = model["name"]
             found.append(f"{name}: {model['outdated']} since it started; `llamad restart {name}` applies that")
+        if model.get("keeping_limited"):
+            found.append(f"{model['name']}: {model['keeping_limited']}")
     return [printable(note) for note in found]
+
+
+def not_keeping(model: ModelStatus) -> str | None:
+    why = model.get("keeping_off")
+    return why and f"conversations are not kept, because {why}"
 
 
 def first_steps(status: Status) -> str:

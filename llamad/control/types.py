@@ -1,6 +1,6 @@
 """The status, as io.llamad.varlink describes it. None is always "not known", never zero."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class SlotStatus(TypedDict):
@@ -50,6 +50,8 @@ class ModelStatus(TypedDict):
     waits_for: str | None
     kept_contexts: int
     kept_bytes: int
+    keeping_off: str | None
+    keeping_limited: str | None
     counters: Counters
     context_size: int | None
     layers: int | None
@@ -100,6 +102,7 @@ class RequestRecord(TypedDict):
     first_token_seconds: float | None
     prompt_tokens: int | None
     cached_tokens: int | None
+    cached_from: NotRequired[str | None]
     tokens: int | None
     tokens_per_second: float | None
 

@@ -138,14 +138,14 @@ async def _serve(layout: Layout, start: list[str]) -> None:
     spawn(trials.recover())
 
     (layout.runtime / address.LEASE_SOCKET).parent.mkdir(mode=0o700, exist_ok=True)
-    servers.append(await LeaseApi(leases).service.listen(layout.runtime / address.LEASE_SOCKET, 0o666))
+    servers.append(await LeaseApi(leases, keeper).service.listen(layout.runtime / address.LEASE_SOCKET, 0o666))
     leases.expect_gateways()
     if not layout.systemd:  # so that the gateway listens by the time that the control socket does
         await gateway.apply()
     keep_running(gateway.follow)
     access = Access(models, sources)
     status = StatusReporter(
-        models, host, holds, ledger, leases, scheduler, saved, downloads, workers, gateway, samplers, tallies, journal
+        models, host, holds, ledger, leases, scheduler, keeper, downloads, workers, gateway, samplers, tallies, journal
     )
     methods = ControlApi(access, models, sources, holds, runner, status, gateway).methods
     methods += DownloadApi(access, sources, downloads).methods + TuningApi(layout, access, trials, workers).methods

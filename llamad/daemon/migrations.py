@@ -25,7 +25,8 @@ from llamad.config.folder import HostConfig
 from llamad.config.model import ModelConfig
 from llamad.config.source import Source
 from llamad.control import address
-from llamad.daemon.conversations.keeper import settings_key
+from llamad.control.conversations import Chain, Conversation
+from llamad.daemon.conversations.mover import settings_key
 from llamad.daemon.conversations.store import Saved
 from llamad.daemon.observe.tally import Tally
 from llamad.daemon.sources.compiling import config_of
@@ -104,22 +105,24 @@ class _Migration:
 
     async def conversations(self, launches: dict[str, Launch]) -> None:
         """1.0.0 did not record what a process had really loaded. So one is kept only if nothing can have differed."""
-        for path, rows in _unversioned(self._layout.conversation_index):
-            kept = []
+        records = self._layout.conversation_records
+        for path, rows in _unversioned(self._layout.runtime / "contexts.json"):
             with _forgiving(path):
-                for saved in stored.decode(rows, list[Saved]):
-                    old = launches.get(saved.model)
-                    if not old or saved.key != _old_digest(old.serving.context_key, old.stamps):
+                records.mkdir(mode=0o700, exist_ok=True)
+                for row in rows:
+                    old = launches.get(row["model"])
+                    if not old or row["key"] != _old_digest(old.serving.context_key, old.stamps):
                         continue
                     identity = Identity(stamps_under("", old.stamps), [], {})
-                    if not (identity.has_changed_since(saved.at) or self._has_overrides(old.name)):
+                    if not (identity.has_changed_since(row["at"]) or self._has_overrides(old.name)):
                         self._in_use.add(old.name)
                         key = settings_key(await self._launch(old)) or ""
-                        kept.append(replace(saved, key=key, identity=stored.digest(identity)))
-            with _forgiving(path):
-                _store(path, kept)
-        # An attempt that was interrupted may have migrated the index already.
-        self._in_use |= {saved.model for saved in stored.load(self._layout.conversation_index, list[Saved]) or []}
+                        _store(records / f"{row['name']}.json", _saved(row, key, stored.digest(identity)))
+            path.unlink(missing_ok=True)
+        # An attempt that was interrupted may have migrated them already.
+        for path in records.glob("*.json") if launches else []:
+            if saved := stored.load(path, Saved):
+                self._in_use.add(saved.model)
 
     def _has_overrides(self, name: str) -> bool:
         ours = self._layout.drop_in(name)
@@ -209,3 +212,13 @@ def _store(path: Path, value: object, mode: int = 0o600) -> None:
 
 def _old_digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _saved(row: dict[str, Any], key: str, identity: str) -> Saved:
+    """1.0.0 did not know what a conversation said, so it has no digests, and its model's next start restores it."""
+    conversation = Conversation(
+        chain=Chain(owner="", digests=[], sizes=[]), prompt_tokens=row["tokens"], reply_tokens=0
+    )
+    return Saved(
+        row["model"], key, row["in_ram"], conversation, row["name"], row["build"], identity, row["size"], row["at"]
+    )

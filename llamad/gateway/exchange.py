@@ -1,16 +1,19 @@
 """A request for a model, from its wait for a lease to its line in the request log."""
 
-import re
 import time
+from collections.abc import Callable
 from functools import partial
+from urllib.parse import unquote
 
 from llamad.control.leases import MOVED, Lease, Route
 from llamad.control.types import RequestRecord
-from llamad.gateway import relay, remote, routing
+from llamad.gateway import chains, relay, remote, routing
+from llamad.gateway.figures import Figures, figures_in
 from llamad.gateway.leases import HeldLeases, Turn
 from llamad.gateway.refusal import Refusal
 from llamad.gateway.relay import NotThere, Reply
-from llamad.gateway.wire import Request
+from llamad.gateway.slots import AllSlots, Claim, Slots
+from llamad.gateway.wire import Bytes, Request
 from llamad.llamacpp.endpoint import Endpoint, connect
 
 CLIENT_LEFT = 499  # nginx's code
@@ -18,23 +21,17 @@ CLIENT_LEFT = 499  # nginx's code
 KEEP_ALIVE_SECONDS = 10
 _RETRY_SECONDS = 30
 _MAX_SENDS = 3
-# The names that llama.cpp's, OpenAI's and Anthropic's replies have for each figure.
-_NAMES = {
-    "prompt": (b"prompt_n", b"prompt_tokens", b"input_tokens"),
-    "cached": (b"cache_n", b"cached_tokens", b"cache_read_input_tokens"),
-    "tokens": (b"predicted_n", b"output_tokens"),
-    "rate": (b"predicted_per_second",),
-}
-_FIGURES = re.compile(
-    rb'"(%s)": ?(\d{1,12}(?:\.\d+)?)' % b"|".join(name for names in _NAMES.values() for name in names)
-)
 
 
 class Exchange:
-    def __init__(self, leases: HeldLeases, request: Request, route: Route, reply: Reply) -> None:
-        self._leases, self._request, self._route, self._reply = leases, request, route, reply
+    def __init__(
+        self, leases: HeldLeases, slots: AllSlots, request: Request, route: Route, reply: Reply, owner: str
+    ) -> None:
+        self._leases, self._slots, self._request, self._route, self._reply = leases, slots, request, route, reply
+        self._owner = owner  # the digest of the request's key, if it has a valid one
         self._began = self._spoke_at = self._sent_at = time.monotonic()
         self._streams: bool | None = None
+        self._restored_from: str | None = None
 
     def run(self, target: bytes, key: bytes | None) -> None:
         status = CLIENT_LEFT
@@ -73,13 +70,15 @@ class Exchange:
         """
         body = self._request.body = routing.rewritten(self._request, self._route)  # so that only one copy waits
         model, failing_for, sends = self._route["model"], 0.0, 0
+        uses_a_slot = chains.uses_a_slot(self._request.method, unquote(target.partition(b"?")[0].decode()))
         while True:
             turn = self._leases.ask(model)
             try:
                 lease = self._wait_for(turn)
-                endpoint = Endpoint(*lease["endpoint"])
-                head = relay.request_head(self._request, endpoint.prefix.encode() + target, len(body), key)
-                return relay.forward(partial(connect, endpoint), head, body, self._reply)
+                send = partial(self._send, Endpoint(*lease["endpoint"]), target, key)
+                if (invocation := lease.get("keeps_for")) and uses_a_slot:
+                    return self._send_in_slot(self._slots.of(model, invocation), send, body)
+                return send(body)
             except NotThere as reason:
                 sends += isinstance(reason, relay.Closed)
                 if failing_for > _RETRY_SECONDS or sends >= _MAX_SENDS:
@@ -89,6 +88,32 @@ class Exchange:
             time.sleep(0.05)
             failing_for += 0.05
             self._while_waiting()
+
+    def _send(self, endpoint: Endpoint, target: bytes, key: bytes | None, body: Bytes) -> None:
+        head = relay.request_head(self._request, endpoint.prefix.encode() + target, len(body), key)
+        relay.forward(partial(connect, endpoint), head, body, self._reply)
+
+    def _send_in_slot(self, slots: Slots, send: Callable[[Bytes], None], body: Bytes) -> None:
+        claim = Claim(chains.chain_of(body, self._owner), self._reply.wire.has_client_left)
+        try:
+            slots.claim(claim, self._while_waiting)
+        finally:
+            self._sent_at = time.monotonic()
+        self._restored_from, was_refused = claim.restored_from, False
+        try:
+            send(body if claim.slot is None else chains.in_slot(body, claim.slot))
+            was_refused = self._reply.status >= 400
+        except NotThere:
+            was_refused = True
+            raise
+        finally:
+            read, reused, generated, _ = self._figures()
+            is_counted = self._reply.complete and not was_refused
+            tokens = (read + (reused or 0), generated) if is_counted and read is not None and generated else None
+            slots.release(claim, tokens, was_refused=was_refused)
+
+    def _figures(self) -> Figures:
+        return figures_in(self._reply.opening, b"".join(self._reply.tail))
 
     def _wait_for(self, turn: Turn) -> Lease:
         try:
@@ -106,11 +131,7 @@ class Exchange:
 
     def _record(self, status: int) -> RequestRecord:
         reply = self._reply
-        # They are at the end of a reply, and some of Anthropic's at its start. In the model's text, quotes are escaped.
-        found = dict(_FIGURES.findall(reply.opening[:700] + b"".join(reply.tail)[-1500:]))
-        prompt, cached, tokens, rate = (
-            next((float(found[name]) for name in names if name in found), None) for names in _NAMES.values()
-        )
+        read, reused, tokens, rate = self._figures()
         first = reply.first_byte_at
         if rate is None and tokens and first and len(reply.tail) > 2:
             rate = tokens / max(time.monotonic() - first, 1e-6)
@@ -121,8 +142,9 @@ class Exchange:
             status=status,
             wait_seconds=round(self._sent_at - self._began, 3),
             first_token_seconds=None if first is None else round(first - self._began, 3),
-            prompt_tokens=None if prompt is None else int(prompt),
-            cached_tokens=None if cached is None else int(cached),
-            tokens=None if tokens is None else int(tokens),
+            prompt_tokens=read,
+            cached_tokens=reused,
+            cached_from=self._restored_from or ("slot" if reused and not self._route["remote"] else None),
+            tokens=tokens,
             tokens_per_second=None if rate is None else round(rate, 1),
         )

@@ -24,7 +24,7 @@ class Pass(NamedTuple):
     """The key that an admitted request sent, and the CORS headers for its reply."""
 
     key: bytes | None
-    digest: str
+    digest: str  # empty unless the key is the gateway's or a model's
     cors: bytes  # headers for the reply
 
 
@@ -104,7 +104,7 @@ def admit(request: Request, address: str, table: Table, model_keys: list[str]) -
         if not _is_welcome(origin, host, table) if origin else is_embedded:
             raise Refusal(403, f"the web page {origin[:100]} may not call; send an API key, or add it to allow-origins")
     cors = b"Access-Control-Allow-Origin: %s\r\nVary: Origin\r\n" % headers[b"origin"] if origin else b""
-    found = Pass(key, digest, cors)
+    found = Pass(key, digest if is_valid else "", cors)
     has_body = headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in headers
     is_open = request.method == b"OPTIONS" or (request.method in (b"GET", b"HEAD") and request.target == b"/health")
     if not (is_valid or (is_open and not has_body)):

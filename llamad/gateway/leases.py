@@ -41,6 +41,7 @@ class _Account:
     last_used: float = 0
     wanted_since: float | None = None
     left_at: float | None = None
+    savers: set[threading.Event] = field(default_factory=set)  # each is set once the lease waits for it alone
 
 
 class HeldLeases:
@@ -115,6 +116,20 @@ class HeldLeases:
                 self._give_back_if_due(account)
                 self._note()
 
+    def put_off_return(self, model: str, wanted_back: threading.Event) -> None:
+        """Keep the model's lease until `allow_return`, so that its conversations can be saved before it leaves."""
+        with self._lock:
+            self._accounts[model].savers.add(wanted_back)
+
+    def allow_return(self, model: str, wanted_back: threading.Event) -> None:
+        with self._lock:
+            self._accounts[model].savers.discard(wanted_back)
+            self._give_back_if_due(self._accounts[model])
+
+    def seconds_without_daemon(self) -> float:
+        lost_at = self._lost_at
+        return 0 if lost_at is None else self._clock() - lost_at
+
     def record(self, record: RequestRecord) -> None:
         with self._lock:
             self._records.append(record)
@@ -132,7 +147,11 @@ class HeldLeases:
         turn.woken.set()
 
     def _give_back_if_due(self, account: _Account) -> None:
-        if account.lease and account.lease["mode"] != OPEN and not account.active:
+        if not account.lease or account.lease["mode"] == OPEN or account.active:
+            return
+        for wanted_back in account.savers:
+            wanted_back.set()
+        if not account.savers:
             account.returned, account.lease = account.lease["id"], None
             self._note(urgent=True)
 

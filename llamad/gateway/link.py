@@ -1,16 +1,23 @@
-"""The two connections to the daemon: its orders come on one, and reports go on the other."""
+"""The connections to the daemon: one for its orders, one for reports, and one for each arrangement of slots."""
 
 import contextlib
 import threading
 import time
 import uuid
+from collections.abc import Callable
+from typing import cast
 
 from llamad.control.client import CallError, Client, Unreachable
+from llamad.control.conversations import Arrangement
 from llamad.control.leases import LEASES
 from llamad.gateway.leases import HeldLeases
+from llamad.gateway.refusal import ClientLeft
 
 # A request that needs nothing of the daemon is reported with the others of this span.
 _REPORT_SECONDS = 0.2
+# A request waits this long for a daemon that is silent or restarting, and then goes on without its conversation.
+_PATIENCE_SECONDS = 3
+_LEAVE_ALONE_SECONDS = 30
 
 
 def keep_linked(path: str, leases: HeldLeases) -> None:
@@ -41,3 +48,29 @@ def _report(path: str, leases: HeldLeases, session: str, ended: threading.Event)
                     leases.changed.wait()
                     leases.urgent.wait(_REPORT_SECONDS)
         ended.wait(0.05)
+
+
+class Arranger:
+    """Asks the daemon to save and restore conversations."""
+
+    def __init__(self, path: str, leases: HeldLeases) -> None:
+        self._path, self._leases = path, leases
+        self._silent_until = 0.0
+
+    def arrange(self, while_waiting: Callable[[], None], **parameters: object) -> Arrangement | None:
+        """Return the daemon's answer, or None if it gives none."""
+        began = time.monotonic()
+        while time.monotonic() > self._silent_until:
+            asked_at = time.monotonic()
+            with contextlib.suppress(Unreachable, CallError), Client(self._path, LEASES, _PATIENCE_SECONDS) as client:
+                for reply in client.stream("Arrange", **parameters):
+                    if answer := reply.get("arrangement"):
+                        return cast(Arrangement, answer)
+                    with contextlib.suppress(ClientLeft):  # the answer says what the slots hold now, so it is needed
+                        while_waiting()
+            if time.monotonic() - asked_at >= _PATIENCE_SECONDS:
+                self._silent_until = time.monotonic() + _LEAVE_ALONE_SECONDS
+            if max(time.monotonic() - began, self._leases.seconds_without_daemon()) > _PATIENCE_SECONDS:
+                break
+            time.sleep(0.05)
+        return None

@@ -23,9 +23,10 @@ import sdnotify
 
 from llamad.control import address
 from llamad.gateway.leases import HeldLeases
-from llamad.gateway.link import keep_linked
+from llamad.gateway.link import Arranger, keep_linked
 from llamad.gateway.refusal import ClientLeft, Refusal
 from llamad.gateway.serve import Gateway
+from llamad.gateway.slots import AllSlots
 from llamad.gateway.wire import Wire
 
 MAX_CONNECTIONS = 1024
@@ -55,10 +56,10 @@ def main() -> None:
     signal.set_wakeup_fd(signalled.fileno())
     for kind in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(kind, lambda *_: None)
-    leases = HeldLeases()
-    gateway = Gateway(leases, os.path.join(arguments.runtime, address.SOCKET))
+    leases, lease_socket = HeldLeases(), os.path.join(arguments.runtime, address.LEASE_SOCKET)
+    slots = AllSlots(leases, Arranger(lease_socket, leases))
+    gateway = Gateway(leases, slots, os.path.join(arguments.runtime, address.SOCKET))
     if listeners:
-        lease_socket = os.path.join(arguments.runtime, address.LEASE_SOCKET)
         threading.Thread(target=keep_linked, args=(lease_socket, leases), daemon=True).start()
     if arguments.until:
         threading.Thread(target=_stop_at_end_of, args=(arguments.until,), daemon=True).start()
@@ -71,12 +72,17 @@ def main() -> None:
         time.sleep(0.05)
         return
     acceptor = _Acceptor(gateway)
-    while not _make_way(acceptor.accept_until_signal(listeners, signals), arguments.runtime, listeners, acceptor):
-        pass
+    while True:
+        number = acceptor.accept_until_signal(listeners, signals)
+        slots.save_now()  # the next gateway will not know what the slots hold
+        if _make_way(number, arguments.runtime, listeners, acceptor):
+            break
     gateway.retiring.set()
+    slots.close()
     for listener in listeners:
         listener.close()
     acceptor.wait_until_empty()
+    slots.wait_until_saved()
 
 
 def _make_way(number: int, runtime: str, listeners: list[socket.socket], acceptor: "_Acceptor") -> bool:

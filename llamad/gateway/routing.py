@@ -26,7 +26,7 @@ def _is_multipart(request: Request) -> bool:
     return request.headers.get(b"content-type", b"")[:10].lower() == b"multipart/"
 
 
-def _from_json(text: Bytes, take: Callable[[dict[str, Any]], T]) -> T:
+def from_json(text: Bytes, take: Callable[[dict[str, Any]], T]) -> T:
     """Parse a JSON body, and return what `take` picks from it.
 
     A parse stalls every stream and can take 25 times the text's size, so it is bounded, and one runs at a time.
@@ -42,7 +42,7 @@ def _from_json(text: Bytes, take: Callable[[dict[str, Any]], T]) -> T:
 
 
 def _model_in(text: Bytes) -> str | None:
-    return _from_json(text, lambda fields: name if isinstance(name := fields.get("model"), str) else None)
+    return from_json(text, lambda fields: name if isinstance(name := fields.get("model"), str) else None)
 
 
 def model_named(request: Request) -> str | None:
@@ -130,7 +130,7 @@ def rewritten(request: Request, route: Route) -> Bytes:
         text = json.dumps(_over(route["defaults"], kept), ensure_ascii=False, separators=(",", ":"))
         return text.encode(errors="backslashreplace") if fields else request.body
 
-    return _from_json(request.body, changed)
+    return from_json(request.body, changed)
 
 
 def renamed(request: Request, route: Route, name: str) -> Bytes:
@@ -154,6 +154,6 @@ def _over(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 def wants_stream(request: Request) -> bool:
     try:
-        return not _is_multipart(request) and _from_json(request.body, lambda fields: fields.get("stream") is True)
+        return not _is_multipart(request) and from_json(request.body, lambda fields: fields.get("stream") is True)
     except Refusal:
         return False

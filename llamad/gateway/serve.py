@@ -12,6 +12,7 @@ from llamad.gateway.exchange import Exchange
 from llamad.gateway.leases import HeldLeases
 from llamad.gateway.refusal import ClientLeft, Refusal
 from llamad.gateway.relay import Reply
+from llamad.gateway.slots import AllSlots
 from llamad.gateway.wire import Request, Wire
 
 _UPSTREAM = re.compile(rb"/upstream/([^/?]+)(/[^?]*)?(\?.*)?")
@@ -20,8 +21,8 @@ _LOADED = ("idle", "busy", "remote")
 
 
 class Gateway:
-    def __init__(self, leases: HeldLeases, control_socket: str) -> None:
-        self._leases, self._control_socket = leases, control_socket
+    def __init__(self, leases: HeldLeases, slots: AllSlots, control_socket: str) -> None:
+        self._leases, self._slots, self._control_socket = leases, slots, control_socket
         self.retiring = threading.Event()  # each connection gets one more request
         self.stopping = threading.Event()  # as with `retiring`, and an idle connection is closed too
 
@@ -78,7 +79,8 @@ class Gateway:
         guard.admit_to(request, passed, wire.address, table, route["model"], route["keys"])
         if request.query("autoload") == "false" and self._leases.state(route["model"]) not in _LOADED:
             raise Refusal(400, f"{route['model']} is not loaded", "model_not_loaded")
-        return Exchange(self._leases, request, route, reply).run(target, passed.key if route["keys"] else None)
+        exchange = Exchange(self._leases, self._slots, request, route, reply, passed.digest)
+        return exchange.run(target, passed.key if route["keys"] else None)
 
     def _say(
         self,

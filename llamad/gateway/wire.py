@@ -62,15 +62,21 @@ class Wire:
         self.sock, self.address = sock, address
         self.unread = False  # a body is still on its way, so no other request can follow
         self._rest, self._held = b"", 0
-        self._gone = select.poll()
-        self._gone.register(sock, select.POLLRDHUP)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.settimeout(1)
         # This ends a client that has stopped reading, and one that has vanished with data in flight.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
 
+    def has_client_left(self) -> bool:
+        """Any thread may ask this. A poll object can be used by only one at a time, so each call has its own."""
+        gone = select.poll()
+        with contextlib.suppress(ValueError):  # the socket has been closed
+            gone.register(self.sock, select.POLLRDHUP)
+            return bool(gone.poll(0))
+        return True
+
     def check_client(self) -> None:
-        if self._gone.poll(0):
+        if self.has_client_left():
             raise ClientLeft
 
     def send(self, data: Bytes) -> None:

@@ -56,6 +56,10 @@ class Serving:
     embeds: bool = False
     has_adapters: bool = False
     context_key: str = ""  # a digest of the options that a saved conversation depends on; empty if it keeps none
+    why_not_kept: str | None = None
+    # Its build cannot use all that it restores, so the server's own prompt cache stays on and serves first.
+    prefers_own_cache: bool = True
+    slots_share_cache: bool = True
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,14 @@ class NoAnswer(Exception):
     """The server is not there, refused the route or said something that cannot be read."""
 
 
+class Refused(NoAnswer):
+    """The server is there, and has answered with an error."""
+
+    def __init__(self, route: str, status: int) -> None:
+        super().__init__(f"{route} gave {status}")
+        self.status = status
+
+
 class Overdue(NoAnswer):
     """The server is there and did not answer in time. Older builds do that all through a batch."""
 
@@ -72,7 +80,7 @@ class Server:
         finally:
             connection.close()
         if response.status != 200:
-            raise NoAnswer(f"{route} gave {response.status}")
+            raise Refused(route, response.status)
         return body
 
     def post(self, route: str, body: object) -> Any:

@@ -50,7 +50,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class FinishLoad:
-    """Measure the server that has begun to answer, and restore its conversations."""
+    """Measure the server that has begun to answer, and restore the conversations of its own port."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,8 @@ class Drain:
     """Wait until it has no request, up to the deadline."""
 
     deadline: float
-    saves: bool  # its conversations
-    is_awaited: bool  # somebody waits for that save
+    saves: bool  # the conversations that no gateway knows of
     gives_up: bool  # if requests reach it past the gateway, which nothing can hold back
-    successor: str | None
 
 
 @dataclass(frozen=True)
@@ -131,8 +129,7 @@ def _for_state(model: Model) -> list[Action]:
             return [Sleep(model.setback.until)]
         case Draining():
             will_return = state.why not in (Why.MOVED, Why.REMOVED) and model.hold != EXITING
-            is_awaited, gives_up = state.why not in (Why.IDLE, Why.LIMIT), state.why in EVICTIONS
-            return [Drain(drain_deadline(model, state), will_return, is_awaited, gives_up, state.successor)]
+            return [Drain(drain_deadline(model, state), saves=will_return, gives_up=state.why in EVICTIONS)]
         case Stopping() if unit.phase is Phase.FAILED and not (unit.queued or model.command):
             return [ForgetFailure()]
         case Failed(fault=None) if not unit.pid:

@@ -1,80 +1,76 @@
-"""Whether saving or restoring a conversation pays, from what has been measured."""
+"""Which slot holds which conversation, and which conversation and slot a request gets."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
-# Reading less than this again is no wait that anyone notices.
-_LEAST_TOKENS, _LEAST_SECONDS = 128, 0.05
-_MAX_MISSES = 3
-_REST_SECONDS = 3600
-# Smaller transfers measure the request, not the bytes.
-_TELLING_BYTES = 8 << 20
+from llamad.control.conversations import (
+    LEAST_TOKENS,
+    Chain,
+    Conversation,
+    Occupant,
+    goes_on_from,
+    reusable_tokens,
+    shared_digests,
+    tokens_in,
+)
+from llamad.llamacpp.server import Slot
 
-
-@dataclass
-class Experience:
-    """What has been measured about saving and restoring the conversations of one model on one build."""
-
-    # Bytes a second. They start high, since a save that is never tried is never measured.
-    save_to_ram: float = 3e9
-    save_to_disk: float = 1.5e9
-    restore: float = 3e9
-    extra_bytes: int = 0  # what its last file held beyond the cache: the checkpoints of a window or hybrid model
-    chance: float = 0.85  # how likely a restored conversation is to be used
-    misses: int = 0  # restores in a row that were not used
-    rests_until: float = 0
-    rests_below: float = 0  # tokens; a much longer conversation than those that missed gets its own try
-
-    def measured(self, name: str, size: int, seconds: float) -> None:
-        """Fold one transfer into the speed that `name` names, unless it was too small to tell."""
-        if size >= _TELLING_BYTES:
-            setattr(self, name, (getattr(self, name) + 3 * size / max(seconds, 1e-6)) / 4)
-
-    def judged(self, tokens: int, *, was_reused: bool, now: float) -> None:
-        """Record whether a restored conversation was used, and stop saving for a while after several misses.
-
-        Misses mean that the build cannot use what it restores, or that conversations do not come back. Either can
-        change.
-        """
-        self.misses = 0 if was_reused else self.misses + 1
-        self.chance = max((3 * self.chance + (1 if was_reused else 0)) / 4, 0.25)
-        if self.misses >= _MAX_MISSES:
-            current = self.rests_below if now < self.rests_until else 0
-            self.rest(now, max(2 * tokens, current))
-
-    def rest(self, now: float, below: float = math.inf) -> None:
-        """Stop saving conversations of fewer than `below` tokens for a while."""
-        self.rests_until, self.rests_below = now + _REST_SECONDS, below
-
-    def save_seconds(self, size: int, *, in_ram: bool) -> float:
-        return size / (self.save_to_ram if in_ram else self.save_to_disk)
-
-    def pays_to_restore(self, prefill_seconds: float, size: int, rank: int = 0) -> bool:
-        """Return whether a restore is likely to save time.
-
-        Rank 0 is the newest conversation, the likeliest to go on.
-        """
-        return self.chance / (rank + 1) * prefill_seconds > size / self.restore
-
-    def pays_to_save(
-        self, tokens: int, prefill_seconds: float, size: int, now: float, *, in_ram: bool, is_awaited: bool
-    ) -> bool:
-        """Return whether saving a conversation is likely to save time.
-
-        A save that no request waits for costs nothing.
-        """
-        is_resting = now < self.rests_until and tokens < self.rests_below
-        if is_resting or tokens < _LEAST_TOKENS or prefill_seconds < _LEAST_SECONDS:
-            return False
-        wait = self.save_seconds(size, in_ram=in_ram) if is_awaited else 0
-        return self.chance * prefill_seconds > size / self.restore + wait
+# A card reads a prompt not much slower than it restores one, so there a restore has to spare this share of its tokens.
+_LEAST_SHARE_ON_A_CARD = 1 / 16
+C = TypeVar("C", bound=Conversation)
 
 
-def reused(lengths: Sequence[int], cached: int) -> int | None:
-    """Return the index of the restored conversation that a request continued, judging by its cached tokens.
+class Found(NamedTuple):
+    """Where a gateway's occupants really are. Each list has the least recently used first."""
 
-    A template may cut the last reply, but not half of the whole conversation.
-    """
-    fitting = [index for index, length in enumerate(lengths) if length / 2 <= cached <= length]
-    return min(fitting, key=lambda index: lengths[index], default=None)
+    idle: dict[int, Occupant]  # by slot
+    running: list[Occupant]  # their clients have left, but the server has not noticed yet
+
+
+def locate(
+    occupants: Sequence[Occupant], slots: Sequence[Slot], busy: Collection[int], empty: Collection[int]
+) -> Found:
+    """Match the occupants with the slots. One that has been displaced is left out."""
+    at_hand = {slot.id: slot for slot in slots if slot.id not in busy and slot.id not in empty}
+    places: dict[int, int] = {}  # by the occupant's index
+    newest_first = list(reversed(list(enumerate(occupants))))
+    for index, occupant in newest_first:
+        slot = at_hand.get(occupant["slot"]) if occupant["slot"] is not None else None
+        if slot and occupant["task"] in (None, slot.task or 0):
+            places[index] = at_hand.pop(slot.id).id
+    # The server chose the slot of these, or its build ignores `id_slot` on their route. Their tokens are checked later.
+    rest = sorted((slot for slot in at_hand.values() if slot.phase == "idle"), key=lambda slot: slot.task or 0)
+    for index, occupant in newest_first:
+        if rest and index not in places and occupant["task"] is None and occupant["is_counted"]:
+            places[index] = rest.pop().id
+    found, running = Found({}, []), {slot.id for slot in slots if slot.phase != "idle"}
+    for index, place in sorted(places.items()):
+        if place not in running:
+            found.idle[place] = occupants[index] | {"slot": place}
+        elif not occupants[index]["is_counted"]:
+            found.running.append(occupants[index])
+    return found
+
+
+def best_for(request: Chain, conversations: Iterable[C]) -> C | None:
+    """Return the conversation that has the most for this request, unless none has enough to matter."""
+    useful = [each for each in conversations if reusable_tokens(each, request) >= LEAST_TOKENS]
+    return max(useful, key=lambda each: (*_closeness(each, request), -tokens_in(each)), default=None)
+
+
+def _closeness(conversation: Conversation, request: Chain) -> tuple[int, bool]:
+    return shared_digests(request, conversation["chain"]), goes_on_from(request, conversation["chain"])
+
+
+def is_worth_restoring(saved: Conversation, in_slot: Conversation | None, request: Chain, *, on_a_card: bool) -> bool:
+    """Return whether a saved conversation has clearly more for this request than the best one in a slot."""
+    if in_slot and _closeness(saved, request) <= _closeness(in_slot, request):
+        return False
+    gain = reusable_tokens(saved, request) - (reusable_tokens(in_slot, request) if in_slot else 0)
+    return gain >= max(LEAST_TOKENS, tokens_in(saved) * _LEAST_SHARE_ON_A_CARD if on_a_card else 0)
+
+
+def cheapest_slot(free: Sequence[int], empty: Collection[int], idle: dict[int, Occupant]) -> int | None:
+    """Return the free slot whose contents would be missed least. Those that the gateway does not know come last."""
+    worthless = [slot for slot, occupant in idle.items() if tokens_in(occupant) < LEAST_TOKENS]
+    return next((slot for slot in [*worthless, *sorted(empty), *idle, *free] if slot in free), None)

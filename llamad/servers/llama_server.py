@@ -18,7 +18,7 @@ from llamad.control.leases import Route
 from llamad.generated import Store
 from llamad.hardware import host
 from llamad.launch import pinning
-from llamad.launch.launch import API_KEYS, TLS_KEY, Launch, Process
+from llamad.launch.launch import API_KEYS, TLS_KEY, Launch, Process, Serving
 from llamad.launch.mounts import FilePath
 from llamad.launch.wanted import Wanted
 from llamad.layout import Layout
@@ -103,13 +103,17 @@ class ServerCompilation(Compilation):
         own = self._model() | options.listening(endpoint)
         arguments += self._default_arguments(requested, build)
         pin, placement, given = pinning.NONE, None, option_values(arguments, build, self.env)
-        served = serving(config, given, self.problems)
+        served = self._serving(given, build)
+        # Saved conversations take the place of the server's own prompt cache, except for clients of its own port.
+        if not (served.why_not_kept or served.prefers_own_cache or config["port"] or "cache-ram" in given):
+            arguments += self._no_prompt_cache(given, build)
+            given = option_values(arguments, build, self.env)
         if not errors(self.problems):
             with self.blaming(config.entry("gpu")):
                 pin, placement, chosen = self._place(given, build, own.get("model"))
                 arguments, own = [item for item in arguments if item.key not in chosen], own | chosen
         shared = []
-        if keeping.keeps_contexts(config, given, build, served, self.problems):
+        if not served.why_not_kept:
             key = keeping.context_key(config, given | own, self.env, build, self.need.demand if self.need else None)
             served, own["slot-save-path"] = replace(served, context_key=key), str(self.layout.contexts(config.name))
             shared = [
@@ -145,6 +149,24 @@ class ServerCompilation(Compilation):
             needs_download=bool(self.origin and not self.downloaded),
             workers=config["rpc"],
         )
+
+    def _serving(self, given: dict[str, str], build: Build) -> Serving:
+        served, demand = serving(self.config, given, self.problems), read_demand(given, self.headers, build)
+        has_own_cache = "cache-ram" in build and given.get("cache-ram") != "0"
+        return replace(
+            served,
+            why_not_kept=keeping.why_not_kept(self.config, given, build, served, self.problems),
+            prefers_own_cache=has_own_cache and not keeping.restores_in_full(given, build, demand, served),
+            slots_share_cache=not demand or demand.unified,
+        )
+
+    def _no_prompt_cache(self, given: dict[str, str], build: Build) -> list[Argument]:
+        values = {"cache-ram": 0, "cache-idle-slots": False}  # left on, the second would log a warning
+        entry = Entry(self.config.source, ("server",), None)
+        unset = {
+            key: RequestedOption(value, entry) for key, value in values.items() if key in build and key not in given
+        }
+        return spell_all(unset, build, self._place_path, self.problems)
 
     def _model(self) -> dict[str, str]:
         config = self.config

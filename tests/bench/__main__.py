@@ -7,7 +7,7 @@ from pathlib import Path
 from demo import downloads
 from tests.support import hosts
 
-WITH_PEERS = ("gateway", "swaps")  # the rows of one table
+WITH_PEERS = ("gateway", "household")  # the rows of one table
 
 if reason := hosts.why_not_bootable():
     sys.exit(reason)

@@ -41,14 +41,25 @@ def added_latency(size):
     return [f"{times[peer] - times[bare]:.2f} ms" for peer, times in [(llamad, quick), (router, quick), (ollama, chat)]]
 
 
+def added_to_a_long_chat(*, goes_on):
+    """The server refuses this chat as soon as it has parsed it, so that its own work does not drown the difference."""
+    turns = [{"role": "user", "content": "", "unread": turn["content"]} for turn in conversation(400_000)]
+    if goes_on:
+        llamad.chat("a", turns, 1).read()
+    body = json.dumps({"model": "a", "messages": turns, "tool_choice": "wrong"}).encode()
+    send = lambda peer, _: peer.post("/v1/chat/completions", body, is_refused=True).read()  # noqa: E731
+    times = in_turns([bare, llamad, router], send, 300, lambda peer: time.sleep(0.002))
+    return [f"{times[peer] - times[bare]:.2f} ms" for peer in (llamad, router)]
+
+
 def cpu_per_token():
     """In mid-stream, and over a whole request, which adds what its beginning and its end cost."""
     middle, whole = ({peer: [] for peer in managers} for _ in range(2))
-    for _ in range(21):
+    for _ in range(7):
         for peer in managers:
             pids, marks = peer.pids(), []
             before = cpu_seconds(pids)
-            reply = peer.chat("a", STORY, 400, stream=True, ignore_eos=True)
+            reply = peer.chat("a", STORY, 300, stream=True, ignore_eos=True)
             for tokens, _ in enumerate((line for line in reply if line.startswith(b"data: ")), 1):
                 if tokens % 20 == 10:
                     marks.append(cpu_seconds(pids))
@@ -77,6 +88,8 @@ for each in everyone:
     each.chat("a", HELLO, 1).read()
 row("Added latency, 1 KB body", *added_latency(1000), "")
 row("Added latency, 400 KB body", *added_latency(400_000), "")
+row("Added latency, a new 400 KB chat", *added_to_a_long_chat(goes_on=False), "", "")
+row("Added latency, a 400 KB chat that goes on", *added_to_a_long_chat(goes_on=True), "", "")
 for what, costs in zip(("in mid-stream", "over a whole request"), cpu_per_token(), strict=True):
     row(f"CPU for a token, {what}", *costs, "")
 row("Memory after that load", *(f"{peer.resident():.0f} MiB" for peer in managers), "")

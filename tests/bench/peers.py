@@ -20,7 +20,7 @@ SERVICE = QUIET | {"start_new_session": True}
 class Peer:
     port, sock = 0, None
 
-    def post(self, path, body):
+    def post(self, path, body, *, is_refused=False):
         """On one connection for as long as the other end keeps it."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
@@ -36,13 +36,17 @@ class Peer:
                 break
             except ConnectionError:
                 assert not is_fresh
-        assert reply.status == 200, reply.read()
+        assert (reply.status != 200) == is_refused, reply.read()
         self.sock = None if reply.will_close else self.sock
         return reply
 
     def chat(self, model, messages, tokens, **more):
         body = {"model": model, "messages": messages, "max_tokens": tokens, "temperature": 0}
         return self.post("/v1/chat/completions", body | more)
+
+    def chat_as(self, who, *arguments, **more):
+        """Only the floor is told whose conversation it is."""
+        return self.chat(*arguments, **more)
 
     def resident(self):
         return int(Path(f"/proc/{self.pids()[0]}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
@@ -51,9 +55,10 @@ class Peer:
 class Bare(Peer):
     """The floor: it ends one server and starts the next by itself."""
 
-    port, model, process = 8999, None, None
+    model = process = None
 
-    def __init__(self, *options):
+    def __init__(self, *options, port=8999):
+        self.port = port
         self.options = ["-m", MODEL, "-c", str(CONTEXT), "-t", "1", "--port", str(self.port), *options]
 
     def unload(self):
@@ -77,22 +82,21 @@ class Bare(Peer):
 
 
 class Floor(Bare):
-    """Also saves its slot before each swap, and restores it after."""
+    """Also saves its slot before another conversation takes it, and restores that one."""
 
     def __init__(self):
-        self.folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
-        super().__init__("--slot-save-path", self.folder)
+        self.folder, self.who = Path(tempfile.mkdtemp(dir="/dev/shm")), None
+        super().__init__("--slot-save-path", self.folder, "--cache-ram", "0")
 
-    def load(self, model):
-        if model != self.model:
+    def chat_as(self, who, model, *arguments, **more):
+        if who != self.who:
             if self.model:
-                self.post("/slots/0?action=save", {"filename": self.model}).read()
-            super().load(model)
-            if (self.folder / model).exists():
-                self.post("/slots/0?action=restore", {"filename": model}).read()
-
-    def chat(self, *arguments, **more):
-        return super().chat(*arguments, id_slot=0, **more)
+                self.post("/slots/0?action=save", {"filename": str(self.who)}).read()
+            self.load(model)
+            if (self.folder / str(who)).exists():
+                self.post("/slots/0?action=restore", {"filename": str(who)}).read()
+        self.who = who
+        return self.chat(model, *arguments, id_slot=0, **more)
 
 
 class Llamad(Peer):
@@ -101,11 +105,14 @@ class Llamad(Peer):
     def __init__(self):
         self.configure()
 
-    def configure(self, settings=""):
+    def configure(self, loaded=1, not_keeping=""):
         for name in "ab":
+            settings = "keep-context = false\n" if name in not_keeping else ""
             text = f'model = "{MODEL}"\n{settings}[server]\nctx-size = {CONTEXT}\nthreads = 1\n'
             (CONFIG / f"{name}.toml").write_text(text)
-        (CONFIG / "llamad.toml").write_text("[limits]\nmax-loaded = 1\n")
+        (CONFIG / "llamad.toml").write_text(f"[limits]\nmax-loaded = {loaded}\n")
+        if not_keeping:
+            self.unload()
         run("systemctl", "reload", "llamad")
 
     def pids(self):

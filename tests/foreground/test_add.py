@@ -7,7 +7,7 @@ import gguf
 import pytest
 
 from demo import downloads
-from tests.support import models
+from tests.support import models, shapes
 from tests.support.hosts import CHECKOUT
 
 
@@ -66,8 +66,9 @@ def test_embedders_and_rerankers_are_known_by_their_header(pit, pooling, option)
 
 
 def test_an_embedder_takes_long_chunks_in_a_batch_of_64(lab):
-    """SmolLM2 with mean pooling needs a chunk in one micro-batch, as BERT does. Two long ones keep this short."""
-    lab.write("e", '[server]\npooling = "mean"\n[env]\nLLAMA_ARG_EMBEDDINGS = 1\n', downloads.small_model())
+    """With mean pooling any model needs a chunk in one micro-batch, as BERT does."""
+    model = shapes.with_weights(shapes.dense(lab.root / "e.gguf", layers=1))
+    lab.write("e", '[server]\npooling = "mean"\n[env]\nLLAMA_ARG_EMBEDDINGS = 1\n', model)
     lab.serve()
     status, text = lab.call("/v1/embeddings", {"model": "e", "input": [[100] * 2000] * 2 + [[100]] * 62})
     assert status == 200 and len(json.loads(text)["data"]) == 64

@@ -1,44 +1,60 @@
-"""Warm swaps under `llamad run`, on real builds."""
+"""Saved conversations under `llamad run`, on real builds."""
 
+import http.client
 import json
 import os
 import random
-import shutil
+import signal
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from demo import downloads
-from llamad.policy.keeping import Experience, reused
-from tests.support import models, shapes
+from tests.support import household, models, shapes
+from tests.support.household import ROUTES, SERVER, Chat, letters
 from tests.support.waiting import wait_for
-
-SERVER = "[server]\nctx-size = 4096\nthreads = 1\n"
 
 
 @pytest.fixture
 def swaps(lab):
     """The models a and b, one at a time. Its runtime folder is on the same disk as its state, so saves go to disk."""
 
+    def post(path, body, key=None):
+        status, text = lab.call(path, body, headers={"x-api-key": key} if key else None)
+        assert status == 200, text
+        return text
+
     def go_on(prompt, name="a", **more):
         body = {"model": name, "prompt": prompt, "n_predict": 6, "temperature": 0, "ignore_eos": True}
-        status, text = lab.call("/completion", body | {"return_tokens": True, "grammar": "root ::= [a-z ]+"} | more)
-        assert status == 200, text
-        return json.loads(text)
+        return json.loads(post("/completion", body | {"return_tokens": True} | more))
 
     def swap_out():
         go_on([5], "b", n_predict=1)
 
-    def begin(text=SERVER, model=None, host=""):
-        lab.write("a", text, model or downloads.small_model())
-        lab.model("b")
-        lab.host(f"[limits]\nmax-loaded = 1\n{host}")
-        lab.serve()
+    def begin(text=SERVER, model=None, host="", gateway="", fresh=False):
+        lab.weights = model or shapes.with_weights(shapes.dense(lab.root / "dense.gguf", layers=2))
+        for name in ("a", "b", "fresh") if fresh else "ab":
+            lab.write(
+                name,
+                text.replace("[server]", "keep-context = false\n[server]") if name == "fresh" else text,
+                lab.weights,
+            )
+        lab.host(f"{gateway}[limits]\nmax-loaded = 1\n{host}")
+        lab.serve(*["fresh"] * fresh)
 
-    lab.go_on, lab.swap_out, lab.begin = go_on, swap_out, begin
+    def chats(count, **options):
+        found = [Chat(post, **options) for _ in range(count)]
+        for chat in found:
+            chat.say(letters(400, random.random()))
+        return found
+
+    random.seed(1)
+    lab.post, lab.go_on, lab.swap_out, lab.begin, lab.chats = post, go_on, swap_out, begin, chats
     lab.files = lambda: [path for path in lab.state.glob("models/a/contexts/*") if path.suffix != ".TAG"]
     return lab
 
@@ -51,54 +67,186 @@ def cached(reply):
     return reply["timings"]["cache_n"]
 
 
+def on_build(build, more=""):
+    return f'binary = "{downloads.conda_server(build)}"\n{SERVER}{more}'
+
+
+def gateway_of(lab):
+    (found,) = (each for each in psutil.process_iter(["cmdline"]) if is_gateway(lab, each.info["cmdline"] or []))
+    return found
+
+
+def is_gateway(lab, words):
+    return str(lab.socket.parent) in words and "llamad.gateway" in " ".join(words)
+
+
 @pytest.mark.parametrize(
-    ("kind", "build", "more"),
-    [
-        (None, 6441, ""),
-        (None, 7880, "parallel = 2\n"),
-        (None, 9222, f'model-draft = "{downloads.CACHE}/models/smollm2-135m-instruct-q8_0.gguf"\n'),
-        (shapes.sliding_window, 9222, ""),
-        (shapes.hybrid, 9222, "parallel = 1\n"),
-    ],
-    ids=["b6441", "b7880-slots", "b9222-draft", "window", "hybrid"],
+    ("build", "more"),
+    [(6441, ""), (7880, "parallel = 2\n"), (9222, 'model-draft = "MODEL"\n')],
+    ids=["b6441", "b7880-slots", "b9222-draft"],
 )
-def test_a_conversation_goes_on_as_on_a_server_that_never_stopped(swaps, kind, build, more):
-    model = kind and shapes.with_weights(kind(swaps.root / "m.gguf"))
-    swaps.begin(f'binary = "{downloads.conda_server(build)}"\n{SERVER}{more}', model)
-    prompt, outcomes = tokens(2600 if kind else 160), []
-    for interrupt in (swaps.swap_out, lambda: None):
-        following = prompt + swaps.go_on(prompt)["tokens"] + tokens(9, seed=1)
-        interrupt()
-        reply = swaps.go_on(following)
-        outcomes.append((reply["tokens"], cached(reply)))
-        wait_for(lambda: not swaps.files())
-        swaps.llamad("stop", "a")
-    assert outcomes[0] == outcomes[1] and outcomes[0][1] > len(prompt)
-    counters = swaps.status("a")["counters"]
-    assert (
-        counters["contexts_reused"] == 1 and counters["saved_seconds"] > 0 and counters["context_bytes_written"] > 1e6
+def test_random_chats_reuse_their_past_and_get_the_replies_of_a_server_that_never_stopped(swaps, build, more):
+    model = shapes.with_weights(
+        shapes.dense(swaps.root / "m.gguf", layers=2, width=64, feed_forward=64, heads=1, kv_heads=1)
     )
+    swaps.begin(on_build(build, more.replace("MODEL", str(model))), model, fresh=True)
+    upsets = [partial(swaps.llamad, "stop", "a"), lambda: (swaps.llamad("pause"), swaps.llamad("resume"))]
+    household.live_a_day(swaps.post, build, int(os.environ.get("LLAMAD_STEPS", 16)), upsets)
+    counters = swaps.status("a")["counters"]
+    assert counters["contexts_reused"] and counters["saved_seconds"] >= 0 and counters["context_bytes_written"] > 1e5
 
 
-@pytest.mark.parametrize("more", ["", "parallel = 2\n"], ids=["shared", "own"])
-def test_several_conversations_are_kept_and_a_short_one_is_not(swaps, more):
+def test_those_checks_fail_if_a_wrong_conversation_is_restored(swaps):
+    swaps.begin(fresh=True)
+    first, second, third = swaps.chats(3, logprobs=True, top_logprobs=200, ignore_eos=True)
+    swaps.swap_out()
+    paths = sorted(swaps.files(), key=lambda path: path.stat().st_mtime_ns)
+    texts = [path.read_bytes() for path in paths]
+    assert len({*map(len, texts)}) == 1  # so that nothing but their contents tells them apart
+    paths[0].write_bytes(texts[1])
+    assert not first.goes_on()
+    household.check_reply(first)  # the server notices other tokens, so that costs only time
+    paths[2].write_bytes(texts[2][:4000] + texts[1][4000:])  # its own tokens, with another's cache
+    assert second.goes_on() and third.goes_on()
+    with pytest.raises(AssertionError, match="the reply is wrong"):
+        household.check_reply(third)
+
+
+@pytest.mark.parametrize("more", ["", "parallel = 1\n", "parallel = 2\n"], ids=["shared", "one", "two"])
+def test_every_route_keeps_every_conversation(swaps, more):
     swaps.begin(SERVER + more)
-    swaps.go_on(tokens(4))
+    chats = [
+        chat for route in ROUTES for stream in (False, True) for chat in swaps.chats(1, route=route, stream=stream)
+    ]
+    assert [chat.route for chat in chats if not chat.goes_on()] == []
     swaps.swap_out()
-    assert not swaps.files()
-    first, second = tokens(150, seed=1), tokens(320, seed=2)
-    for prompt in (first, second):
-        swaps.go_on(prompt)
-        if not more:  # with shared slots the server holds only the latest, so each is saved at a swap of its own
-            swaps.swap_out()
+    assert len(swaps.files()) == len(chats)  # each turn has replaced the one before
+    assert [chat.route for chat in chats if not chat.goes_on()] == []
+    wait_for(lambda: swaps.status("a")["counters"]["contexts_reused"] >= 2 * len(chats))
+    for record in swaps.status()["requests"][-len(chats) :]:
+        assert record["cached_from"] == "disk" and record["cached_tokens"] > 400 > 80 > record["prompt_tokens"]
+
+
+@pytest.mark.parametrize("more", ["", "parallel = 2\n"], ids=["shared", "two"])
+def test_more_users_than_slots_chat_at_once(swaps, more):
+    swaps.begin(SERVER + more)
+
+    def use(number):
+        chat = Chat(swaps.post, "aab"[number % 3], system=letters(100, 0), stream=number % 2 == 0)
+        chat.say(letters(400, number + 1))
+        return [(Chat(swaps.post, chat.model).say(letters(200, turn)), chat.goes_on())[1] for turn in range(4)]
+
+    with ThreadPoolExecutor(9) as pool:
+        assert list(pool.map(use, range(9))) == [[True] * 4] * 9
+
+
+def test_a_shared_start_an_edit_and_an_old_branch_reuse_all_that_they_share(swaps):
+    swaps.begin()
+    tools = [{"name": "look", "description": letters(300, 1), "input_schema": {"type": "object"}}]
+    system = "x-anthropic-billing-header: cc_version=2.1; cc_entrypoint=cli; cch={};" + letters(3000, 2)
+    (agent,) = swaps.chats(1, route="/v1/messages", system=system.format("a5145"), tools=tools)
+    for number in range(3):
+        agent.say(letters(300, number))
     swaps.swap_out()
-    assert swaps.status("a")["kept_contexts"] == 2
-    assert [cached(swaps.go_on([*prompt, 7])) for prompt in (first, second)] == [150, 320]
+    helper = Chat(swaps.post, route="/v1/messages", system=system.format("0b0b0") + "today", tools=tools)
+    assert helper.say(letters(300, 7)) < 500
+    edited = agent.branch(4)
+    assert edited.say(letters(100, 8)) < 200
+    swaps.swap_out()
+    assert agent.goes_on() and helper.goes_on() and edited.goes_on()
+
+
+def test_a_conversation_is_offered_only_to_its_own_key_and_leaves_no_text(swaps):
+    (swaps.folder / "keys").write_text("ann\nbob\n")
+    swaps.begin(gateway='api-key-file = "keys"\n')
+    ann, bob = (partial(swaps.post, key=key) for key in ("ann", "bob"))
+    for text, swap in ((letters(20, 1), False), (letters(400, 2), False), (letters(400, 3), True)):
+        (chat := Chat(ann)).say(text)
+        if swap:
+            Chat(ann, "b").say("hi")
+        guess = Chat(bob, id_slot=0)
+        guess.say(text)
+        assert cached(json.loads(guess.reply)) == 0
+    assert chat.goes_on()
+    conversations = {*swaps.files(), *swaps.folder.iterdir(), swaps.weights}
+    for path in set(filter(Path.is_file, swaps.root.rglob("*"))) - conversations:
+        assert text[:30].encode() not in path.read_bytes(), path
+    assert {path.stat().st_mode & 0o077 for path in [*swaps.files(), *swaps.root.glob("llamad/conversations/*")]} == {0}
+
+
+def test_a_refused_request_and_a_client_that_gives_up_lose_nothing(swaps):
+    swaps.begin(SERVER + "parallel = 1\n")
+    chat, other = swaps.chats(2)
+    too_long = other.branch()
+    too_long.messages.append({"role": "user", "content": letters(9000, 1)})
+    assert swaps.call(other.route, too_long.body())[0] == 400
+    assert chat.goes_on()
+    for stream in (True, False):
+        impatient = chat.branch()
+        impatient.messages.append({"role": "user", "content": letters(100, stream)})
+        connection = http.client.HTTPConnection("127.0.0.1", swaps.port, timeout=10)
+        connection.request(
+            "POST",
+            chat.route,
+            json.dumps(impatient.body() | {"max_tokens": 6000, "stream": stream, "ignore_eos": True}),
+        )
+        wait_for(lambda: swaps.status("a")["state"] == "busy")
+        connection.close()
+        assert other.goes_on()
+        assert chat.say(impatient.messages[-1]["content"]) < 70
+
+
+def test_they_outlast_the_gateway_and_a_silent_daemon_holds_no_request_for_long(swaps):
+    swaps.begin()
+    chats = swaps.chats(2)
+    (gateway := gateway_of(swaps)).send_signal(signal.SIGTERM)  # it saves on its way out
+    wait_for(lambda: not gateway.is_running())
+    assert all(chat.goes_on() for chat in chats)
+    written = swaps.status("a")["counters"]["context_bytes_written"]
+    wait_for(lambda: swaps.status("a")["counters"]["context_bytes_written"] > written)  # once it has been quiet
+    wait_for(lambda: len(swaps.files()) == 2)
+    gateway_of(swaps).kill()
+    psutil.Process(swaps.status("a")["pid"]).kill()
+    assert all(chat.goes_on() for chat in chats)
+    swaps.daemon.send_signal(signal.SIGSTOP)
+    waker = threading.Timer(30, swaps.daemon.send_signal, [signal.SIGCONT])
+    waker.start()
+    assert chats[1].goes_on() and swaps.chats(2) and waker.is_alive()
+    waker.cancel()
+    swaps.daemon.send_signal(signal.SIGCONT)
+
+
+def test_an_older_build_goes_on_with_a_sliding_window(swaps):
+    swaps.begin(model=shapes.with_weights(shapes.sliding_window(swaps.root / "window.gguf", layers=6)))
+    chats = swaps.chats(2)
+    swaps.swap_out()
+    assert [chat.goes_on() for chat in chats * 2] == [True] * 4
+
+
+def test_the_status_says_when_a_build_cannot_save_or_reuse_and_when_keeping_is_off(swaps):
+    swaps.begin(model=shapes.with_weights(shapes.hybrid(swaps.root / "hybrid.gguf", layers=4)))
+    first, second = swaps.chats(2)
+    assert first.branch(0).say(first.messages[0]["content"]) < 100 and second.goes_on()  # from the server's own cache
+    swaps.swap_out()
+    assert second.goes_on() and "could not use" not in swaps.llamad("status").stdout
+    assert first.branch(0).say(first.messages[0]["content"]) > 400
+    wait_for(lambda: "a: this build of llama.cpp could not use the last" in swaps.llamad("status").stdout)
+
+    models.projector(projector := swaps.root / "mmproj.gguf")
+    swaps.model("a", server=f'mmproj = "{projector}"\n')
+    swaps.model("b", "keep-context = false\n")
+    swaps.llamad("reload")
+    for seed in (1, 2):
+        swaps.go_on(tokens(70, seed))
+    assert cached(swaps.go_on(tokens(70, 1))) > 60
+    assert "cannot save a model with a projector" in swaps.status("a")["keeping_limited"]
+    swaps.swap_out()
+    assert "b: conversations are not kept, because `keep-context` is false" in swaps.llamad("status").stdout
 
 
 def test_each_way_of_going_stale(swaps):
     model, adapter = swaps.root / "m.gguf", swaps.root / "lora.gguf"
-    shutil.copy(downloads.small_model(), model)
+    shapes.with_weights(shapes.dense(model, layers=1, width=576, heads=9, kv_heads=3))
     models.lora(adapter)
     wrapper = swaps.root / "server"
     (behind := swaps.root / "behind").write_text("")
@@ -149,9 +297,11 @@ def test_each_way_of_going_stale(swaps):
         assert len(swaps.files()) == 1, what
         change()
         assert (cached(swaps.go_on(prompt)) > 100) == survives, what
-    swaps.go_on(prompt, lora=[{"id": 0, "scale": 0.2}])
     swaps.swap_out()
-    assert not swaps.files()
+    assert cached(swaps.go_on(prompt, lora=[{"id": 0, "scale": 0.2}])) == 0
+    swaps.go_on(tokens(140, seed=1), lora=[{"id": 0, "scale": 0.2}])
+    swaps.swap_out()
+    assert len(swaps.files()) == 1
 
     # Weights that change between the daemon's look at them and the load.
     swaps.go_on(prompt)
@@ -172,76 +322,35 @@ def test_another_build_behind_the_same_wrapper(swaps):
     assert len(swaps.files()) == 1 and cached(swaps.go_on(tokens(150))) == 0
 
 
-def test_a_conversation_that_never_comes_back_is_let_go(swaps):
-    swaps.begin()
-    swaps.go_on(tokens(150))
-    for seed in (1, 2, 3):
-        swaps.swap_out()
-        assert len(swaps.files()) == 1
-        swaps.go_on(tokens(4, seed))
-    wait_for(lambda: not swaps.files())
-
-
-def test_a_reload_keeps_it_in_ram_and_turning_it_off_deletes_it(swaps):
+def test_an_edit_keeps_them_in_ram_and_turning_it_off_deletes_them(swaps):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as runtime:
         swaps.env["XDG_RUNTIME_DIR"] = runtime
         swaps.begin()
-        prompt = tokens(150)
-        swaps.go_on(prompt)
-        swaps.write("a", f"{SERVER}temp = 0.1\n", downloads.small_model())
+        chats = swaps.chats(2)
+        swaps.write("a", f"{SERVER}temp = 0.1\n", swaps.weights)
         wait_for(lambda: swaps.status("a")["counters"]["starts"] == 2)
-        assert cached(swaps.go_on([*prompt, 7])) == 150
-        swaps.swap_out()
-        # It made way after one request last time, so now it is saved before anything waits.
-        swaps.go_on([*prompt, 7, 8])
-        wait_for(lambda: (found := swaps.status("a"))["counters"]["contexts_reused"] == 2 and found["kept_contexts"])
-        (file,) = Path(runtime).glob("llamad/contexts/a/*")
-        assert swaps.status("a")["pid"] and file.stat().st_mode & 0o777 == 0o600 and not swaps.files()
-        swaps.write("a", f"keep-context = false\n{SERVER}", downloads.small_model())
-        wait_for(lambda: not file.exists())
+        assert all(chat.goes_on() for chat in chats)
+        wait_for(lambda: [record["cached_from"] for record in swaps.status()["requests"][2:]] == ["ram", "ram"])
+        assert not swaps.files()
+        swaps.write("a", f"keep-context = false\n{SERVER}", swaps.weights)
+        wait_for(
+            lambda: not [*Path(runtime).glob("llamad/contexts/a/*"), *Path(runtime).glob("llamad/conversations/*")]
+        )
 
 
-@pytest.mark.parametrize("limit", ['max-size = "1M"', 'disk-writes = "5M"', 'max-age = "1s"'])
-def test_the_limits(swaps, limit):
+@pytest.mark.parametrize(
+    ("limit", "kept", "note"),
+    [
+        ('max-size = "100K"', [False, False, False], "does not fit; raise `max-size`"),
+        ('max-size = "1200K"', [True, True, False], "the oldest are deleted; raise `max-size`"),
+        ('disk-writes = "700K"', [False, False, True], "raise `disk-writes`"),
+        ('max-age = "1s"', [False, False, False], ""),
+    ],
+)
+def test_the_limits(swaps, limit, kept, note):
     swaps.begin(host=f"[contexts]\n{limit}\n")
-    for seed in range(2 if "disk" in limit else 1):
-        swaps.go_on(tokens(150, seed))
-        swaps.swap_out()
-    written = swaps.status("a")["counters"]["context_bytes_written"]
-    assert written == 0 if "size" in limit else 3e6 < written < 5e6
-    wait_for(lambda: len(swaps.files()) == ("disk" in limit), 5)
-
-
-def test_saving_stops_where_restores_are_not_reused():
-    experience, options = Experience(), {"in_ram": True, "is_awaited": True}
-    for _ in range(3):
-        assert experience.pays_to_save(3000, 20, 75 << 20, 0, **options)
-        experience.judged(3000, was_reused=False, now=0)
-    assert not experience.pays_to_save(3000, 20, 75 << 20, 3599, **options)
-    assert experience.pays_to_save(3000, 20, 75 << 20, 3601, **options)
-    assert experience.pays_to_save(6000, 40, 150 << 20, 0, **options)
-
-
-def test_a_fast_card_saves_only_while_that_pays():
-    """60,000 tokens of an 8B model on an H100: 8.5 s to read, and 2.8 s each to save and to restore."""
-    experience, size = Experience(), 7_900_000_000
-    for name in ("save_to_ram", "restore"):
-        experience.measured(name, size, 2.8)
-    assert experience.pays_to_save(60_000, 8.5, size, 0, in_ram=True, is_awaited=True)
-    experience.judged(3000, was_reused=False, now=0)
-    assert not experience.pays_to_save(60_000, 8.5, size, 0, in_ram=True, is_awaited=True)
-    assert experience.pays_to_save(60_000, 8.5, size, 0, in_ram=True, is_awaited=False)
-
-
-@given(st.floats(0, 100), st.integers(0, 1 << 34), st.booleans(), st.lists(st.booleans(), max_size=5))
-def test_nothing_is_saved_that_takes_longer_than_reading_it_again(seconds, size, in_ram, history):
-    experience = Experience()
-    for was_reused in history:
-        experience.judged(3000, was_reused=was_reused, now=-1e9)
-    if experience.pays_to_save(1000, seconds, size, 0, in_ram=in_ram, is_awaited=True):
-        assert experience.save_seconds(size, in_ram=in_ram) + size / experience.restore < seconds
-        assert experience.pays_to_restore(seconds, size)
-
-
-def test_a_request_is_matched_to_the_context_that_it_went_on_from():
-    assert [reused([3000, 800], count) for count in (2990, 790, 30, 1000)] == [0, 1, None, None]
+    chats = swaps.chats(3)
+    swaps.swap_out()
+    wait_for(lambda: len(swaps.files()) == sum(kept), 5)
+    assert note in swaps.llamad("status").stdout
+    assert [chat.goes_on() for chat in reversed(chats)] == kept

@@ -67,9 +67,9 @@ def test_pull_resumes_checks_lists_and_removes(lab, hub):
     (hub.folder / ".damage").touch()
     assert "m-Q8_0.gguf arrived damaged" in lab.llamad("pull", "org/repo:q8_0").stderr
     (hub.folder / ".damage").unlink()
-    (hub.folder / ".cut").write_text("200000")
+    (hub.folder / ".cut").write_text("100000")
     assert lab.llamad("pull", "org/repo:q8_0", "org/repo:Q4_0").returncode == 0
-    assert "mmproj-F16.gguf 400000" in hub.log() and hub.log().count("mmproj-F16.gguf 0") == 1
+    assert "mmproj-F16.gguf 200000" in hub.log() and hub.log().count("mmproj-F16.gguf 0") == 1
     here = lab.root / "llamad/hub/models/org/repo"
     assert {path.name: path.read_bytes() for path in here.iterdir()} == {
         path.name: path.read_bytes() for path in hub.folder.glob("*.gguf")

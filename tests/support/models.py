@@ -40,7 +40,7 @@ def projector(path):
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_bool("clip.has_vision_encoder", True)
     writer.add_bool("clip.use_gelu", True)
-    writer.add_string("clip.projector_type", "idefics3")
+    writer.add_string("clip.projector_type", "gemma3")
     sizes = {"image_size": 64, "patch_size": 16, "embedding_length": 32, "feed_forward_length": 64}
     sizes |= {"projection_dim": _WIDTH, "block_count": 1, "attention.head_count": 1, "projector.scale_factor": 2}
     for key, value in (sizes | {"preproc_image_size": 64}).items():
@@ -52,7 +52,7 @@ def projector(path):
     shapes |= {f"v.blk.0.attn_{part}.weight": (32, 32) for part in ("q", "k", "v", "out")}
     shapes |= {f"v.blk.0.{norm}.{part}": (32,) for norm in ("ln1", "ln2") for part in ("weight", "bias")}
     shapes |= {"v.blk.0.ffn_up.weight": (64, 32), "v.blk.0.ffn_down.weight": (32, 64)}
-    write(writer, shapes | {"mm.model.fc.weight": (_WIDTH, 128)})
+    write(writer, shapes | {"mm.input_projection.weight": (32, _WIDTH), "mm.soft_emb_norm.weight": (32,)})
 
 
 def make_companions():

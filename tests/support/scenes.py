@@ -39,6 +39,8 @@ def model(name, state="idle", port=8080, **more):
         "waits_for": None,
         "kept_contexts": 0,
         "kept_bytes": 0,
+        "keeping_off": None,
+        "keeping_limited": None,
         "url": f"http://127.0.0.1:{port}/v1",
         "slots": [],
     }
@@ -95,7 +97,8 @@ def busy(tick):
     done |= {
         "first_token_seconds": 1.9,
         "prompt_tokens": 812,
-        "cached_tokens": 0,
+        "cached_tokens": 20480,
+        "cached_from": "ram",
         "tokens": 301,
         "tokens_per_second": 42.5,
     }

@@ -21,6 +21,8 @@ def _write(path, architecture, keys, block, *, layers, width, vocabulary=288, ti
         add(f"{architecture}.{key}", value)
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     writer.add_tokenizer_model("llama")
+    for number, part in enumerate(("pre", "suf", "mid"), 285):  # so that it can serve /infill
+        writer.add_uint32(f"tokenizer.ggml.fim_{part}_token_id", number)
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (vocabulary - len(tokens)))
     writer.add_token_list(tokens + [f"word{number}" for number in range(vocabulary - len(tokens))])
     tensors = {"token_embd.weight": (width, vocabulary), "output_norm.weight": (width,)}
@@ -76,11 +78,11 @@ def eight_billion(path):
     return dense(path, 32, 4096, 14336, 32, 8, vocabulary=49152, trained=131072)
 
 
-def sliding_window(path):
+def sliding_window(path, layers=13):
     block = _attention(256, 4, 2, 64) | _feed_forward(256, 512) | _NORMS
     block |= dict.fromkeys(["ffn_norm", "post_attention_norm", "post_ffw_norm"], (256,))
     keys = _heads(4, 2, 64, 512) | {"attention.sliding_window": 300}
-    return _write(path, "gemma3", keys, lambda _: block, layers=13, width=256, tied=True)
+    return _write(path, "gemma3", keys, lambda _: block, layers=layers, width=256, tied=True)
 
 
 def latent(path):
@@ -95,7 +97,7 @@ def latent(path):
     return _write(path, "deepseek2", keys, lambda _: block | _feed_forward(256, 512), layers=4, width=256)
 
 
-def hybrid(path):
+def hybrid(path, layers=8):
     keys = _heads(4, 2, 64, 512) | {"rope.dimension_sections": [11, 11, 10, 0], "rope.dimension_count": 64}
     sizes = {"conv_kernel": 4, "inner_size": 512, "state_size": 128, "time_step_rank": 4, "group_count": 2}
     keys |= {f"ssm.{key}": value for key, value in sizes.items()} | {"full_attention_interval": 4}
@@ -103,7 +105,7 @@ def hybrid(path):
     linear = {"attn_qkv": (256, 1024), "attn_gate": (256, 512), "ssm_conv1d": (4, 1024), "ssm_dt.bias": (4,)}
     linear |= {"ssm_a.": (4,), "ssm_beta": (256, 4), "ssm_alpha": (256, 4), "ssm_norm": (128,), "ssm_out": (512, 256)}
     full = _attention(256, 4, 2, 64, gate=2) | _NORMS
-    return _write(path, "qwen35", keys, lambda n: shared | (full if n % 4 == 3 else linear), layers=8, width=256)
+    return _write(path, "qwen35", keys, lambda n: shared | (full if n % 4 == 3 else linear), layers=layers, width=256)
 
 
 def experts(path, layers=6, width=256, count=8, size=256, drafting=0):

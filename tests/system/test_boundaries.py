@@ -13,6 +13,7 @@ OUT_OF_REACH = [
     "cat /run/credentials/llamad@other.service/api-keys",
     "ls /var/lib/llamad/other/contexts",
     "ls /run/llamad/contexts/other",
+    "ls /run/llamad/conversations",
     "cat /home/bob/diary",
     "journalctl -q -u llamad@other | grep .",
     "touch /etc/llamad/new.toml",

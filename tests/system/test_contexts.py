@@ -1,14 +1,18 @@
-"""Warm swaps in the real sandbox."""
+"""Saved conversations in the real sandbox."""
 
+import base64
 import json
+import os
 import random
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.support import shapes
+from tests.support import household, shapes
 from tests.support.hosts import BINARIES, MODEL, SMALL
+from tests.support.household import Chat, letters
 from tests.support.waiting import wait_for
 
 PROMPT = random.Random(1).choices(range(3, 280), k=2600)
@@ -60,19 +64,49 @@ def test_a_saved_conversation_is_private_and_outlives_the_daemon(host):
     wait_for(lambda: not host.sh(left))
 
 
-@pytest.mark.parametrize("kind", [None, shapes.sliding_window, shapes.hybrid], ids=["dense", "window", "hybrid"])
-def test_the_newest_build_goes_on_as_if_it_had_never_stopped(forky, kind):
-    if kind:
-        shapes.with_weights(kind(Path(f"/proc/{forky.pid}/root/srv/kind.gguf")))
-    two_models(forky, model="/srv/kind.gguf" if kind else MODEL)
-    prompt, outcomes = PROMPT if kind else PROMPT[:200], []
-    for swaps in (True, False):
-        following = [*prompt, *go_on(forky, prompt)[0], 7, 8, 9]
-        if swaps:
-            go_on(forky, [5], "b")
-        outcomes.append(go_on(forky, following))
-        forky.sh("sleep 0.3; systemctl stop llamad@a")
-    assert outcomes[0] == outcomes[1] and outcomes[0][1] > len(prompt)
+def post_on(host):
+    return lambda path, body: host.sh(f"curl -sS --fail-with-body -d @- 127.0.0.1:9930{path}", stdin=json.dumps(body))
+
+
+KINDS = {
+    "dense": (partial(shapes.dense, layers=2), ""),
+    "window": (partial(shapes.sliding_window, layers=6), ""),
+    "hybrid": (partial(shapes.hybrid, layers=4), ""),
+    "draft": (partial(shapes.dense, layers=2), 'model-draft = "/srv/kind.gguf"\n'),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_chats_on_the_newest_build_outlast_restarts_of_everything(forky, kind):
+    write_model, more = KINDS[kind]
+    shapes.with_weights(write_model(Path(f"/proc/{forky.pid}/root/srv/kind.gguf")))
+    for name, top in (("a", ""), ("b", ""), ("fresh", "keep-context = false\n")):
+        forky.configure(name, top + household.SERVER + more, "/srv/kind.gguf")
+    forky.write("/etc/llamad/llamad.toml", "[limits]\nmax-loaded = 1\n")
+    forky.sh("systemctl reload llamad; systemctl start llamad@fresh")
+    commands = ["restart llamad", "restart llamad-gateway", "try-restart llamad@a"]
+    upsets = [partial(forky.sh, f"systemctl {command}") for command in commands]
+    household.live_a_day(post_on(forky), len(kind), int(os.environ.get("LLAMAD_STEPS", 16)), upsets)
+    assert "cache-ram = 0" in forky.sh("llamad show a") and not forky.status("a")["keeping_limited"]
+
+    system = letters(1500, 1)  # much longer than the window
+    agent = Chat(post_on(forky), system=system)
+    for turn in range(4):
+        agent.say(letters(200, 10 + turn))
+    Chat(post_on(forky), "b").say("hi")
+    # These two kinds go back to the server's last checkpoint within the shared start.
+    assert Chat(post_on(forky), system=system).say(letters(200, 3)) < (600 if kind in ("window", "hybrid") else 300)
+
+
+def test_the_newest_build_keeps_a_conversation_about_a_picture(forky):
+    two_models(forky)
+    forky.sh("""echo 'mmproj = "/srv/models/mmproj.gguf"' >>/etc/llamad/a.toml; systemctl reload llamad""")
+    picture = base64.b64encode(b"P6 32 32 255\n" + random.Random(1).randbytes(3 * 32 * 32)).decode()
+    parts = [{"type": "image_url", "image_url": {"url": f"data:image/x-portable-pixmap;base64,{picture}"}}]
+    chat = Chat(post_on(forky))
+    assert chat.say([*parts, {"type": "text", "text": letters(200, 1)}]) > 100
+    go_on(forky, [5], "b")
+    assert chat.say("And?") < 20
 
 
 @pytest.mark.parametrize("build", ["b9222", "b11669"])
@@ -99,6 +133,9 @@ def test_on_its_own_port_it_takes_asking_and_then_survives_an_edit(forky):
     forky.sh("echo 'temp = 0.1' >>/etc/llamad/a.toml")
     wait_for(lambda: (found := forky.status("a"))["counters"]["starts"] == 2 and found["state"] == "idle")
     assert go_on(forky, [*PROMPT[:200], 7], port=8080)[1] == 200
+    go_on(forky, PROMPT[300:400])
+    go_on(forky, PROMPT[500:600], port=8080)  # the server moves the gateway's conversation out of its slot
+    assert go_on(forky, [*PROMPT[300:400], 7])[1] == 100
 
 
 def test_a_conversation_is_not_restored_under_an_override_of_the_unit(forky):

@@ -44,7 +44,7 @@ def test_an_upgrade_under_a_stream_restarts_nothing_and_loses_nothing(package):
         go_on(host, [5], "on-demand")
 
         def facts():
-            kept = ("pid", "kind", "problem", "outdated", "context_size", "kept_contexts")
+            kept = ("pid", "kind", "problem", "context_size", "kept_contexts")
             return {
                 each["name"]: [*map(each.get, kept), each["counters"]["starts"]] for each in host.status()["models"]
             }
@@ -63,6 +63,8 @@ def test_an_upgrade_under_a_stream_restarts_nothing_and_loses_nothing(package):
         assert stream.finish()["predicted_n"] == 500
         assert facts() == before and host.show("llamad-gateway", "MainPID") != gateway
         assert host.show("llamad-gateway.socket", "InvocationID") == listening
+        # At its next start, a model that keeps conversations loses the server's own prompt cache.
+        assert host.status("pinned")["outdated"] and not host.status("rolled-back")["outdated"]
         host.sh("curl -sf [::1]:9931/health")
 
         assert go_on(host, [*PROMPT[:200], 7], "saved")[1] == 200 and not host.pid_of("on-demand")

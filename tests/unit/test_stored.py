@@ -17,7 +17,7 @@ FIELDS = Path(__file__).with_name("snapshots") / f"stored-{stored.VERSION}.json"
 
 
 def fields_of(kind, found):
-    if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") or typing.is_typeddict(kind):
         hints = typing.get_type_hints(kind)
         found[kind.__name__] = list(hints)
         kinds = hints.values()

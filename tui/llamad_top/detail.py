@@ -3,7 +3,7 @@
 import functools
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from rich.text import Text
 
@@ -13,6 +13,7 @@ from llamad_top.board import Board, Row
 from llamad_top.drawing import bar, fitted, folded, graph, line, load_style, state_style, swatch, wrapped
 
 _EVENT_STYLES = {"error": "red", "warning": "yellow"}
+_CLOCK_WIDTH, _LEAST_NAME_WIDTH = 9, 6
 
 
 def _share(part: int | None, whole: int | None) -> str:
@@ -33,13 +34,16 @@ def facts(model: ModelStatus, width: int) -> list[Text]:
         f"cache hits {cached} · drafts accepted {_share(counted['accepted_tokens'], counted['drafted_tokens'])}",
         f"average {decode} tok/s · prefill {prefill}",
     ]
-    if counted["context_bytes_written"]:
-        kept = f"{model['kept_contexts']} kept"
+    kept = ""
+    if counted["context_bytes_written"] or model["kept_contexts"]:
+        kept = f"{text.counted(model['kept_contexts'], 'conversation')} kept"
         if model["kept_bytes"]:
             kept += f" ({text.size(model['kept_bytes'])})"
         written = text.size(counted["context_bytes_written"])
-        rows.append(f"contexts: {kept} · {written} written · {counted['saved_seconds']:.0f} s saved")
-    return [part for row in rows if row for part in folded(row, "", width)]
+        kept += f" · {written} written · {counted['saved_seconds']:.0f} s saved"
+    lines = [part for row in rows if row for part in folded(row, "", width)]
+    lines += wrapped("", kept, "", width) if kept else []
+    return lines + (wrapped("", why, "dim", width) if (why := text.not_keeping(model)) else [])
 
 
 def _slot(slot: SlotStatus, bar_width: int) -> Text:
@@ -126,16 +130,29 @@ def _seconds(value: float | None) -> str:
 
 def requests(board: Board, width: int) -> list[Text]:
     found = [(machine, record) for machine, status in board.statuses for record in status["requests"]]
-    name_width = max(min(width - 46, 32), 6)
+    columns = {"WAIT": 7, "FIRST": 7, "READ": 7, "REUSED": 7, "FROM": 5, "TOKENS": 7, "TOK/S": 7, "STATUS": 7}
+    for optional in ("TOK/S", "WAIT", "TOKENS"):
+        if width < _CLOCK_WIDTH + _LEAST_NAME_WIDTH + sum(columns.values()):
+            del columns[optional]
+    name_width = max(min(width - _CLOCK_WIDTH - sum(columns.values()), 32), _LEAST_NAME_WIDTH)
 
-    def row(clock: str, name: str, *figures: str) -> str:
-        return f"{clock:<9}{fitted(name, name_width)}" + "".join(map(str.rjust, figures, (7, 7, 7, 8, 7)))
+    def row(clock: str, name: str, cells: Mapping[str, str]) -> str:
+        figures = "".join(cells[title].rjust(room) for title, room in columns.items())
+        return f"{clock:<{_CLOCK_WIDTH}}{fitted(name, name_width)}{figures}"
 
-    lines = [line((row("ENDED", "MODEL", "WAIT", "FIRST", "TOKENS", "TOK/S", "STATUS"), "bold"))]
+    lines = [line((row("ENDED", "MODEL", {title: title for title in columns}), "bold"))]
     for machine, record in sorted(found, key=lambda item: item[1]["time"]):
+        cells = {
+            "WAIT": _seconds(record["wait_seconds"]),
+            "FIRST": _seconds(record["first_token_seconds"]),
+            "READ": text.count(record["prompt_tokens"]),
+            "REUSED": text.count(record["cached_tokens"]),
+            "FROM": record.get("cached_from") or text.UNKNOWN,
+            "TOKENS": text.count(record["tokens"]),
+            "TOK/S": text.rate(record["tokens_per_second"]),
+            "STATUS": str(record["status"]),
+        }
         clock = time.strftime("%H:%M:%S", time.localtime(record["time"]))
-        times = map(_seconds, (record["wait_seconds"], record["first_token_seconds"]))
-        figures = (text.count(record["tokens"]), text.rate(record["tokens_per_second"]), str(record["status"]))
         style = "red" if record["status"] >= 500 else "yellow" if record["status"] >= 400 else ""
-        lines.append(line((row(clock, board.prefix(machine) + record["asked"], *times, *figures), style)))
+        lines.append(line((row(clock, board.prefix(machine) + record["asked"], cells), style)))
     return lines

@@ -169,6 +169,7 @@ class LeaseTable:
                 run = self._models[name].run
                 is_current = run and tuple(lease["endpoint"]) == run.launch.endpoint
                 lease["mode"] = modes.get(name, DRAIN) if is_current else DRAIN
+                lease["keeps_for"] = _keeps_for(self._models[name])
                 if name in fresh and lease["mode"] != DRAIN:  # a lease can outlast a restart
                     self._served[name] = self._models[name].invocation
             for name, mode in modes.items():
@@ -180,4 +181,9 @@ class LeaseTable:
     def _new_lease(self, model: Model, mode: str, *, admits: bool) -> Lease:
         assert model.run
         self._served[model.name] = model.invocation
-        return Lease(id=next(self._ids), mode=mode, admits=admits, endpoint=list(model.run.launch.endpoint))
+        endpoint = list(model.run.launch.endpoint)
+        return Lease(id=next(self._ids), mode=mode, admits=admits, endpoint=endpoint, keeps_for=_keeps_for(model))
+
+
+def _keeps_for(model: Model) -> str | None:
+    return model.run.invocation if model.run and model.run.launch.serving.context_key else None

@@ -1,1 +1,1 @@
-"""Saves conversations when their model leaves, and restores them when it returns."""
+"""Saves each conversation before it is displaced, and restores it for the request that goes on with it."""

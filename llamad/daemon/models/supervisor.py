@@ -139,7 +139,7 @@ class Supervisor:
             case actions.Admit():
                 verdict = await services.admission.admit(name)
                 if isinstance(verdict, events.Admitted):
-                    services.keeper.before_start(verdict.launch)
+                    await services.keeper.before_start(verdict.launch)
                 return verdict
             case actions.Answer():
                 # A model with no drop-in is refused by the unit's template itself.
@@ -178,7 +178,7 @@ class Supervisor:
         except TimeoutError:
             return events.Drained(is_idle=False)
         if drain.saves:
-            await services.keeper.save_before_stop(model, drain.successor, is_awaited=drain.is_awaited)
+            await services.keeper.save_before_stop(model)
         return events.Drained(is_idle=True)
 
 

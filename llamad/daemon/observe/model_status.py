@@ -25,7 +25,9 @@ class Surroundings:
     url: str | None
     waiting: int
     waits_for: str | None
+    let_in: int  # requests that the gateways have let in, whether or not they have a slot yet
     kept: list[Saved]
+    keeping_limited: str | None
     totals: Mapping[str, float]
 
 
@@ -62,11 +64,13 @@ def model_status(model: Model, around: Surroundings) -> ModelStatus:
         tokens_per_second=_rounded(sample.decode_rate),
         prefill_tokens_per_second=_rounded(sample.prefill_rate),
         slots=slots,
-        queued=sample.queued,
+        queued=max(sample.queued, around.let_in - len(slots)) if slots and sample.queued is not None else sample.queued,
         waiting=around.waiting,
         waits_for=around.waits_for,
         kept_contexts=len(around.kept),
         kept_bytes=sum(saved.size for saved in around.kept),
+        keeping_off=launch.serving.why_not_kept if launch and not launch.serving.embeds else None,
+        keeping_limited=around.keeping_limited,
         counters=_counters(around.totals),
         context_size=slots[0]["context_size"] if slots else placement.context if placement else None,
         layers=placement.layers if placement else None,

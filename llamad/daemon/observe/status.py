@@ -12,7 +12,7 @@ from llamad.control.types import ModelStatus, Status
 from llamad.daemon.capacity.leases import LeaseTable, Wait
 from llamad.daemon.capacity.ledger import Ledger
 from llamad.daemon.capacity.scheduler import Scheduler
-from llamad.daemon.conversations.store import ConversationStore
+from llamad.daemon.conversations.keeper import Keeper
 from llamad.daemon.gateway_socket import GatewaySocket
 from llamad.daemon.jobs.downloads import Downloads
 from llamad.daemon.models.holds import Holds
@@ -45,7 +45,7 @@ class StatusReporter:
     ledger: Ledger
     leases: LeaseTable
     scheduler: Scheduler
-    saved: ConversationStore
+    keeper: Keeper
     downloads: Downloads
     workers: Workers
     gateway: GatewaySocket
@@ -130,7 +130,9 @@ class StatusReporter:
             self.gateway.url_of(model.launch) if model.launch else None,
             waits[model.name].requests if model.name in waits else 0,
             self.scheduler.reasons.get(model.name),
-            self.saved.of(model.name),
+            self.leases.active(model.name),
+            self.keeper.store.of(model.name),
+            self.keeper.limit_of(model),
             self.tallies.totals(model.name),
         )
         status = model_status(model, around)

@@ -186,13 +186,13 @@ class Servers:
         await self._machine.attempt("explain")
         return Fault(FaultKind.BAD_LOAD if model.unit.status == 1 else FaultKind.CRASH, "it failed")
 
-    def before_start(self, launch):
+    async def before_start(self, launch):
         self._machine.check("admit")
 
     async def restore(self, model):
         await self._machine.attempt("restore")
 
-    async def save_before_stop(self, model, successor, *, is_awaited):
+    async def save_before_stop(self, model):
         await self._machine.attempt("save")
         await asyncio.sleep(0.2)
 

@@ -1,0 +1,102 @@
+"""Turns a request into a chain of digests: its tools and system prompt, and then message by message."""
+
+import array
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from llamad.control.conversations import Chain
+from llamad.gateway.refusal import Refusal
+from llamad.gateway.routing import from_json
+from llamad.gateway.wire import Bytes
+
+MAX_DIGESTS = 10_000
+# A long message gets a digest this often, so that two system prompts which differ only at the end still match.
+_MESSAGE_STEP = 1024
+# A plain prompt does not show where its turns end, so it gets one more often.
+_PROMPT_STEP = 128
+_USES_A_SLOT = re.compile(
+    r"(/v1)?/((chat/)?completions?|messages|responses|infill|api/chat|audio/transcriptions|systemone)/?"
+)
+# Clients add, move or drop these from one turn to the next, or they say nothing that the rest does not.
+_UNTELLING_FIELDS = frozenset(["type", "cache_control", "reasoning_content", "reasoning", "id", "status"])
+_MEDIA_FIELDS = frozenset(["data", "url", "image_url"])
+# Claude Code begins each system prompt with this line and a new checksum, which llama-server takes out again.
+_BILLING_LINE = re.compile(rb"\Ax-anthropic-billing-header:.{0,200}?cch=\w+;")
+
+
+def uses_a_slot(method: bytes, path: str) -> bool:
+    return method == b"POST" and bool(_USES_A_SLOT.fullmatch(path))
+
+
+def chain_of(body: Bytes, owner: str) -> Chain | None:
+    """Return the chain of a request, or None if it is not one conversation that a single slot could go on with."""
+    try:
+        return from_json(body, lambda fields: _chain(fields, owner))
+    except (Refusal, TypeError, OverflowError):  # the server will say what is wrong with it
+        return None
+
+
+def in_slot(body: Bytes, slot: int) -> Bytes:
+    """Return the body of a request that has a chain, with its slot named. Of two equal keys, the last one counts."""
+    return body[: body.rindex(b"}")] + b',"id_slot":%d}' % slot
+
+
+def _chain(fields: dict[str, Any], owner: str) -> Chain | None:
+    takes_many_slots = any(fields.get(name) not in (None, 1) for name in ("n", "n_cmpl"))
+    if takes_many_slots or fields.get("lora") or fields.get("cache_prompt") is False:
+        return None
+    if "messages" in fields or "input" in fields:
+        pieces = _pieces_of_chat(fields)
+    elif "input_prefix" in fields:  # the suffix is left out, since it is read again whenever the prefix grows
+        pieces = _whole_steps(b"".join(_texts([fields.get("input_extra"), fields["input_prefix"]])))
+    elif "prompt" in fields:
+        pieces = _whole_steps(_prompt_bytes(fields["prompt"]))
+    else:
+        return None
+    chain, digest, size = Chain(owner=owner, digests=[], sizes=[]), hashlib.sha256(), 0
+    for piece in itertools.islice(pieces, MAX_DIGESTS):
+        digest.update(piece)
+        size += len(piece)
+        chain["digests"].append(digest.hexdigest()[:16])
+        chain["sizes"].append(size)
+    return chain
+
+
+def _pieces_of_chat(fields: dict[str, Any]) -> Iterable[bytes]:
+    tools = json.dumps(fields["tools"]).encode() if fields.get("tools") else b""
+    system = _BILLING_LINE.sub(b"", b"".join(_texts([fields.get("system"), fields.get("instructions")])))
+    messages = fields["messages" if "messages" in fields else "input"]
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    for text in itertools.chain([tools, system], (b"".join(_texts(message)) for message in messages)):
+        for start in range(0, len(text), _MESSAGE_STEP):
+            yield text[start : start + _MESSAGE_STEP]
+
+
+def _whole_steps(prompt: bytes) -> Iterable[bytes]:
+    """Leave out the rest at the end, since a longer prompt would have no digest there."""
+    return (prompt[end - _PROMPT_STEP : end] for end in range(_PROMPT_STEP, len(prompt) + 1, _PROMPT_STEP))
+
+
+def _prompt_bytes(prompt: Any) -> bytes:
+    """Raises TypeError for a list of several prompts."""
+    if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
+        prompt = prompt[0]
+    return array.array("i", prompt).tobytes() if isinstance(prompt, list) else b"".join(_texts(prompt))
+
+
+def _texts(value: Any, field: str = "") -> Iterator[bytes]:
+    """Yield the strings in a message, so that a plain text and a list with one text part give the same bytes."""
+    if isinstance(value, str):
+        text = value.encode(errors="surrogatepass")
+        # A picture's length in bytes says nothing about its tokens, so it counts as one step.
+        yield hashlib.sha256(text).digest().ljust(_MESSAGE_STEP) if field in _MEDIA_FIELDS else text
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, dict):
+        for name in sorted(value.keys() - _UNTELLING_FIELDS):
+            yield from _texts(value[name], name)
