@@ -22,7 +22,7 @@ _HARMLESS = frozenset(
     reasoning-effort ctx-checkpoints cache-idle-slots log-verbose log-verbosity log-file
     """.split()  # noqa: SIM905
 )
-_COMPANIONS = ("mmproj", "mmproj-url", "model-draft", "hf-repo-draft", "spec-type")
+_COMPANIONS = ("mmproj", "mmproj-url", "model-draft", "hf-repo-draft")
 # A build's number cannot be trusted, and its help does not say what it saves. These options are about as old as that.
 _CAME_WITH_FULL_SAVES = ("spec-draft-n-ubatch", "moe-cache-mib")
 
@@ -56,7 +56,8 @@ def restores_in_full(options: Mapping[str, str], build: Build, demand: Demand | 
     Older builds save no checkpoints, no draft model's cache and nothing with a projector. No build saves the scales of
     its adapters, and some then discard what they have restored.
     """
-    is_plain = demand and demand.shape.known and not checkpoint_bytes(demand) and options.keys().isdisjoint(_COMPANIONS)
+    is_alone = options.keys().isdisjoint(_COMPANIONS) and "mtp" not in options.get("spec-type", "")
+    is_plain = is_alone and demand and demand.shape.known and not checkpoint_bytes(demand)
     return not serving.has_adapters and (bool(is_plain) or all(option in build for option in _CAME_WITH_FULL_SAVES))
 
 

@@ -6,6 +6,7 @@ from typing import TypedDict
 # Reading fewer tokens than this again is no wait that anyone notices, so they are neither saved nor restored.
 LEAST_TOKENS = 64
 BYTES_PER_TOKEN = 4  # roughly
+DUE, DONE, FAILED = "due", "done", "failed"
 
 
 class Chain(TypedDict):
@@ -28,9 +29,11 @@ class Occupant(Conversation):
     """The conversation that a finished request has left in its slot."""
 
     slot: int | None  # None if the server chose it
-    is_counted: bool  # the numbers of tokens are the server's own, and no estimate
-    task: int | None  # the slot's last task, once the daemon has tried to save it
-    is_saved: bool
+    began_at: float  # its request, on the monotonic clock
+    ended_at: float
+    is_counted: bool  # the reply was whole, and the numbers of tokens are the server's own
+    saving: str  # DUE, DONE or FAILED
+    task: int | None  # the slot's last task when the daemon tried to save it
     is_longest: bool  # no saved conversation goes on from it
 
 
@@ -43,7 +46,11 @@ class Arrangement(TypedDict):
     restored_from: str | None
     is_longest: bool
     slot_count: int | None
-    may_skip_up_to: int
+    most_trusted_occupants: int
+
+
+def empty_chain(owner: str) -> Chain:
+    return Chain(owner=owner, digests=[], sizes=[])
 
 
 def shared_digests(one: Chain, other: Chain) -> int:
@@ -81,4 +88,4 @@ def is_replaced_by(conversation: Conversation, chain: Chain) -> bool:
 
 
 def needs_saving(occupant: Occupant) -> bool:
-    return occupant["task"] is None and tokens_in(occupant) >= LEAST_TOKENS and bool(occupant["chain"]["digests"])
+    return occupant["saving"] == DUE and tokens_in(occupant) >= LEAST_TOKENS and bool(occupant["chain"]["digests"])

@@ -25,7 +25,7 @@ from llamad.config.folder import HostConfig
 from llamad.config.model import ModelConfig
 from llamad.config.source import Source
 from llamad.control import address
-from llamad.control.conversations import Chain, Conversation
+from llamad.control.conversations import Conversation, empty_chain
 from llamad.daemon.conversations.mover import settings_key
 from llamad.daemon.conversations.store import Saved
 from llamad.daemon.observe.tally import Tally
@@ -216,9 +216,7 @@ def _old_digest(*parts: object) -> str:
 
 def _saved(row: dict[str, Any], key: str, identity: str) -> Saved:
     """1.0.0 did not know what a conversation said, so it has no digests, and its model's next start restores it."""
-    conversation = Conversation(
-        chain=Chain(owner="", digests=[], sizes=[]), prompt_tokens=row["tokens"], reply_tokens=0
-    )
+    conversation = Conversation(chain=empty_chain(""), prompt_tokens=row["tokens"], reply_tokens=0)
     return Saved(
         row["model"], key, row["in_ram"], conversation, row["name"], row["build"], identity, row["size"], row["at"]
     )

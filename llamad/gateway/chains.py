@@ -6,9 +6,9 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from llamad.control.conversations import Chain
+from llamad.control.conversations import Chain, empty_chain
 from llamad.gateway.refusal import Refusal
 from llamad.gateway.routing import from_json
 from llamad.gateway.wire import Bytes
@@ -32,23 +32,26 @@ def uses_a_slot(method: bytes, path: str) -> bool:
     return method == b"POST" and bool(_USES_A_SLOT.fullmatch(path))
 
 
-def chain_of(body: Bytes, owner: str) -> Chain | None:
-    """Return the chain of a request, or None if it is not one conversation that a single slot could go on with."""
+class Prompt(NamedTuple):
+    chain: Chain  # it has no digests if the request is not one conversation that a slot could go on with
+    takes_many: bool  # the request may use several slots, or any that the server likes
+
+
+def prompt_in(body: Bytes, owner: str) -> Prompt:
     try:
-        return from_json(body, lambda fields: _chain(fields, owner))
-    except (Refusal, TypeError, OverflowError):  # the server will say what is wrong with it
-        return None
+        return from_json(body, lambda fields: _prompt(fields, owner))
+    except (Refusal, TypeError, OverflowError):  # several prompts, or else the server will say what is wrong with it
+        return Prompt(empty_chain(owner), takes_many=True)
 
 
 def in_slot(body: Bytes, slot: int) -> Bytes:
-    """Return the body of a request that has a chain, with its slot named. Of two equal keys, the last one counts."""
+    """Return a JSON body with its slot named. Of two equal keys, the last one counts."""
     return body[: body.rindex(b"}")] + b',"id_slot":%d}' % slot
 
 
-def _chain(fields: dict[str, Any], owner: str) -> Chain | None:
-    takes_many_slots = any(fields.get(name) not in (None, 1) for name in ("n", "n_cmpl"))
-    if takes_many_slots or fields.get("lora") or fields.get("cache_prompt") is False:
-        return None
+def _prompt(fields: dict[str, Any], owner: str) -> Prompt:
+    if fields.get("lora") or fields.get("cache_prompt") is False:
+        return Prompt(empty_chain(owner), takes_many=True)
     if "messages" in fields or "input" in fields:
         pieces = _pieces_of_chat(fields)
     elif "input_prefix" in fields:  # the suffix is left out, since it is read again whenever the prefix grows
@@ -56,8 +59,12 @@ def _chain(fields: dict[str, Any], owner: str) -> Chain | None:
     elif "prompt" in fields:
         pieces = _whole_steps(_prompt_bytes(fields["prompt"]))
     else:
-        return None
-    chain, digest, size = Chain(owner=owner, digests=[], sizes=[]), hashlib.sha256(), 0
+        return Prompt(empty_chain(owner), takes_many=True)
+    return Prompt(_chain(pieces, owner), takes_many=any(fields.get(name) not in (None, 1) for name in ("n", "n_cmpl")))
+
+
+def _chain(pieces: Iterable[bytes], owner: str) -> Chain:
+    chain, digest, size = empty_chain(owner), hashlib.sha256(), 0
     for piece in itertools.islice(pieces, MAX_DIGESTS):
         digest.update(piece)
         size += len(piece)

@@ -94,7 +94,7 @@ class Exchange:
         relay.forward(partial(connect, endpoint), head, body, self._reply)
 
     def _send_in_slot(self, slots: Slots, send: Callable[[Bytes], None], body: Bytes) -> None:
-        claim = Claim(chains.chain_of(body, self._owner), self._reply.wire.has_client_left)
+        claim = Claim(*chains.prompt_in(body, self._owner), self._reply.wire.has_client_left)
         try:
             slots.claim(claim, self._while_waiting)
         finally:
@@ -108,7 +108,7 @@ class Exchange:
             raise
         finally:
             read, reused, generated, _ = self._figures()
-            is_counted = self._reply.complete and not was_refused
+            is_counted = self._reply.complete and not (was_refused or claim.takes_many)
             tokens = (read + (reused or 0), generated) if is_counted and read is not None and generated else None
             slots.release(claim, tokens, was_refused=was_refused)
 

@@ -17,7 +17,7 @@ from llamad.gateway.refusal import ClientLeft
 _REPORT_SECONDS = 0.2
 # A request waits this long for a daemon that is silent or restarting, and then goes on without its conversation.
 _PATIENCE_SECONDS = 3
-_LEAVE_ALONE_SECONDS = 30
+_LEAVE_ALONE_SECONDS = 10
 
 
 def keep_linked(path: str, leases: HeldLeases) -> None:
@@ -50,7 +50,7 @@ def _report(path: str, leases: HeldLeases, session: str, ended: threading.Event)
         ended.wait(0.05)
 
 
-class Arranger:
+class SlotLink:
     """Asks the daemon to save and restore conversations."""
 
     def __init__(self, path: str, leases: HeldLeases) -> None:
@@ -58,12 +58,13 @@ class Arranger:
         self._silent_until = 0.0
 
     def arrange(self, while_waiting: Callable[[], None], **parameters: object) -> Arrangement | None:
-        """Return the daemon's answer, or None if it gives none."""
+        """Return the daemon's answer, or None if it gives none. No request waits for one that was silent just now."""
         began = time.monotonic()
-        while time.monotonic() > self._silent_until:
+        while time.monotonic() > self._silent_until or not parameters["request"]:
             asked_at = time.monotonic()
             with contextlib.suppress(Unreachable, CallError), Client(self._path, LEASES, _PATIENCE_SECONDS) as client:
                 for reply in client.stream("Arrange", **parameters):
+                    self._silent_until = 0
                     if answer := reply.get("arrangement"):
                         return cast(Arrangement, answer)
                     with contextlib.suppress(ClientLeft):  # the answer says what the slots hold now, so it is needed

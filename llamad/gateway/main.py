@@ -23,7 +23,7 @@ import sdnotify
 
 from llamad.control import address
 from llamad.gateway.leases import HeldLeases
-from llamad.gateway.link import Arranger, keep_linked
+from llamad.gateway.link import SlotLink, keep_linked
 from llamad.gateway.refusal import ClientLeft, Refusal
 from llamad.gateway.serve import Gateway
 from llamad.gateway.slots import AllSlots
@@ -57,7 +57,7 @@ def main() -> None:
     for kind in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(kind, lambda *_: None)
     leases, lease_socket = HeldLeases(), os.path.join(arguments.runtime, address.LEASE_SOCKET)
-    slots = AllSlots(leases, Arranger(lease_socket, leases))
+    slots = AllSlots(leases, SlotLink(lease_socket, leases))
     gateway = Gateway(leases, slots, os.path.join(arguments.runtime, address.SOCKET))
     if listeners:
         threading.Thread(target=keep_linked, args=(lease_socket, leases), daemon=True).start()

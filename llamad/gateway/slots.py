@@ -12,25 +12,28 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from llamad.control.conversations import (
+    DUE,
     LEAST_TOKENS,
     Arrangement,
     Chain,
     Occupant,
+    empty_chain,
     estimated_tokens,
     goes_on_from,
     needs_saving,
     tokens_in,
 )
 from llamad.gateway.leases import HeldLeases
-from llamad.gateway.link import Arranger
+from llamad.gateway.link import SlotLink
 
 _CHECK_SECONDS = 0.2
 _MAX_OCCUPANTS = 256
+_TOKENIZING_SECONDS = 2  # by then the server has put a request into a slot
 # A client can send its next turn before the gateway has seen the end of the last, or retry before it is known to have
 # left. These are how long such a request waits for its conversation to come free.
 _NEXT_TURN_SECONDS, _RETRY_SECONDS = 0.05, 0.5
 # A server notices that a request was given up only after a whole second in which nobody asks it anything.
-_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.6
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 1.6
 # A request that comes during a save has to wait for it, so a longer conversation needs a longer quiet.
 _QUIET_SECONDS, _QUIET_SECONDS_PER_TOKEN = 1, 0.001
 
@@ -39,28 +42,32 @@ _QUIET_SECONDS, _QUIET_SECONDS_PER_TOKEN = 1, 0.001
 class Claim:
     """One request's use of a slot."""
 
-    chain: Chain | None
+    chain: Chain
+    takes_many: bool
     has_client_left: Callable[[], bool]
     slot: int | None = None  # None leaves the choice to the server
+    began_at: float = 0
     displaced: Occupant | None = None  # what the slot still holds if the server refuses the request
     restored_from: str | None = None
     is_longest: bool = False
 
     def left_behind(self, tokens: tuple[int, int] | None, *, was_refused: bool) -> Occupant | None:
         if was_refused and self.displaced:
-            return self.displaced | {"task": None, "is_saved": False}
-        if not self.chain:
+            return self.displaced | {"saving": DUE}
+        if self.slot is None and not tokens:  # nothing could tell which slot it is in
             return None
-        chain = Chain(owner=self.chain["owner"], digests=[], sizes=[]) if was_refused else self.chain
+        chain = empty_chain(self.chain["owner"]) if was_refused else self.chain
         prompt_tokens, reply_tokens = tokens or (estimated_tokens(chain), 0)
         return Occupant(
             chain=chain,
             prompt_tokens=prompt_tokens,
             reply_tokens=reply_tokens,
             slot=self.slot,
+            began_at=self.began_at,
+            ended_at=time.monotonic(),
             is_counted=bool(tokens),
+            saving=DUE,
             task=None,
-            is_saved=False,
             is_longest=self.is_longest,
         )
 
@@ -68,14 +75,14 @@ class Claim:
 class Slots:
     """The slots of one running server."""
 
-    def __init__(self, model: str, invocation: str, leases: HeldLeases, arranger: Arranger) -> None:
-        self._model, self.invocation, self._leases, self._arranger = model, invocation, leases, arranger
+    def __init__(self, model: str, invocation: str, leases: HeldLeases, link: SlotLink) -> None:
+        self._model, self.invocation, self._leases, self._link = model, invocation, leases, link
         self._changed = threading.Condition()
         self._line: deque[object] = deque()  # only the first in line asks the daemon, or takes an occupant away
         self._claims: list[Claim] = []
         self._occupants: list[Occupant] = []  # the least recently used first
         self._slot_count: int | None = None
-        self._may_skip_up_to = 0
+        self._most_trusted_occupants = 0
         self._used_at = time.monotonic()
         self._saver: threading.Thread | None = None
         self._wanted_back = threading.Event()
@@ -84,8 +91,7 @@ class Slots:
     def claim(self, claim: Claim, while_waiting: Callable[[], None]) -> None:
         """Wait for a slot, with the conversation in it if there is one to be had. Every claim must be released."""
         with self._first_in_line(while_waiting):
-            if claim.chain:
-                self._wait_for_own_conversation(claim.chain)
+            self._wait_for_own_conversation(claim.chain)
             pause = _SHORTEST_PAUSE_SECONDS
             while True:
                 self._wait_until(self._has_free_slot, while_waiting)
@@ -103,11 +109,14 @@ class Slots:
             self._used_at = time.monotonic()
             if occupant := claim.left_behind(tokens, was_refused=was_refused):
                 self._occupants.append(occupant)
-            if occupant and needs_saving(occupant) and not self._saver:
-                self._leases.put_off_return(self._model, self._wanted_back)
-                self._saver = threading.Thread(target=self._save_when_due, daemon=True)
-                self._saver.start()
+            if claim.takes_many:
+                self._most_trusted_occupants = 0
             self._changed.notify_all()
+            if occupant and needs_saving(occupant) and not self._saver:
+                with contextlib.suppress(RuntimeError):  # no more threads
+                    (saver := threading.Thread(target=self._save_when_due, daemon=True)).start()
+                    self._saver = saver
+                    self._leases.put_off_return(self._model, self._wanted_back)
 
     def save_now(self) -> None:
         self._wanted_back.set()
@@ -149,7 +158,7 @@ class Slots:
             self._changed.wait_for(lambda: any(claim not in self._claims for claim in claims), seconds)
 
     def _wait_for_own_conversation(self, chain: Chain) -> None:
-        earlier = [other for other in list(self._claims) if other.chain and goes_on_from(chain, other.chain)]
+        earlier = [other for other in list(self._claims) if goes_on_from(chain, other.chain)]
         if given_up := [other for other in earlier if other.has_client_left()]:
             self._wait_for_end_of_any(given_up, _RETRY_SECONDS)
         elif shorter := [other for other in earlier if other.chain != chain]:
@@ -158,9 +167,11 @@ class Slots:
     def _go_on_in_place(self, claim: Claim) -> bool:
         """Take an occupant's slot if that loses nothing, and no saved conversation could serve better."""
         with self._changed:
-            if not (chain := claim.chain) or len(self._occupants) > self._may_skip_up_to:
+            chain = claim.chain
+            # Once this gateway is closing, another may have used any slot.
+            if claim.takes_many or self._is_closing or len(self._occupants) > self._most_trusted_occupants:
                 return False
-            for occupant in reversed(self._occupants):
+            for occupant in (each for each in reversed(self._occupants) if each["is_counted"]):
                 goes_on = occupant["is_longest"] and goes_on_from(chain, occupant["chain"])
                 are_short = max(estimated_tokens(chain), tokens_in(occupant)) < LEAST_TOKENS
                 if goes_on or (are_short and chain["owner"] == occupant["chain"]["owner"]):
@@ -171,7 +182,7 @@ class Slots:
 
     def _ask_daemon(self, claim: Claim, while_waiting: Callable[[], None]) -> bool:
         """Have a slot made ready, and return whether there was one."""
-        answer = self._call(claim.chain, while_waiting, takes_any=not claim.chain)
+        answer = self._call(claim, while_waiting)
         with self._changed:
             if not answer:
                 self._go_on_without_daemon(claim)
@@ -182,7 +193,7 @@ class Slots:
             return not answer or answer["is_ready"]
 
     def _go_on_without_daemon(self, claim: Claim) -> None:
-        own = [each for each in self._occupants if claim.chain and goes_on_from(claim.chain, each["chain"])]
+        own = [each for each in self._occupants if goes_on_from(claim.chain, each["chain"])]
         if own:
             return self._take(claim, own[-1]["slot"], own[-1])
         # The server may now put it in any slot. Only an occupant's number of tokens can show that it is still there.
@@ -190,24 +201,28 @@ class Slots:
         return self._take(claim, None, None)
 
     def _take(self, claim: Claim, slot: int | None, occupant: Occupant | None) -> None:
-        claim.slot, claim.displaced = slot, occupant
+        claim.slot, claim.displaced, claim.began_at = slot, occupant, time.monotonic()
         self._occupants = [each for each in self._occupants if each is not occupant]
         self._claims.append(claim)
 
-    def _call(self, request: Chain | None, while_waiting: Callable[[], None], *, takes_any: bool) -> Arrangement | None:
+    def _call(self, claim: Claim | None, while_waiting: Callable[[], None]) -> Arrangement | None:
         with self._changed:
-            sent, busy = list(self._occupants), [claim.slot for claim in self._claims if claim.slot is not None]
-        answer = self._arranger.arrange(
+            sent, busy = list(self._occupants), [each.slot for each in self._claims if each.slot is not None]
+            ages = [time.monotonic() - each.began_at for each in self._claims if each.slot is None]
+        answer = self._link.arrange(
             while_waiting,
             model=self._model,
             invocation=self.invocation,
             occupants=sent,
             busy=busy,
-            request=request,
-            takes_any=takes_any,
+            on_their_way=len(ages) if ages and min(ages) < _TOKENIZING_SECONDS else 0,
+            request=claim.chain if claim else None,
+            takes_many=bool(claim and claim.takes_many),
         )
         with self._changed:
-            self._may_skip_up_to = answer["may_skip_up_to"] if answer else 0  # it may have moved some before it ended
+            self._most_trusted_occupants = (
+                answer["most_trusted_occupants"] if answer else 0
+            )  # it may have moved some before it ended
             if answer:
                 self._occupants[: len(sent)] = answer["occupants"]  # any others have finished meanwhile
                 self._slot_count = answer["slot_count"]
@@ -215,29 +230,36 @@ class Slots:
 
     def _save_when_due(self) -> None:
         """Save the occupants once the model has been quiet for a while, or as soon as its lease is wanted back."""
-        pause = _SHORTEST_PAUSE_SECONDS
-        while self._has_work_for_saver():
-            is_urgent = self._is_closing or self._wanted_back.wait(max(self._seconds_until_quiet(), 0))
-            if not is_urgent and self._seconds_until_quiet() > 0:
-                continue
-            with self._first_in_line(lambda: None):
-                answer = self._call(None, lambda: None, takes_any=False)
-                if is_urgent and not answer:  # neither the lease nor an exit can wait for a daemon that is not there
-                    self._occupants.clear()
-            self._used_at = time.monotonic()
-            if answer and any(map(needs_saving, answer["occupants"])):  # its client has left, but the server goes on
-                time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+        try:
+            while not self._end_saver_if_done():
+                is_urgent = self._is_closing or self._wanted_back.wait(max(self._seconds_until_quiet(), 0))
+                if is_urgent or self._seconds_until_quiet() <= 0:
+                    self._save(is_urgent=is_urgent)
+        except Exception:  # whatever went wrong, the lease must go back
+            with self._changed:
+                self._occupants.clear()
+                self._end_saver_if_done()
+            raise
 
-    def _has_work_for_saver(self) -> bool:
-        """If there is nothing to save, also let the lease go back."""
+    def _save(self, *, is_urgent: bool) -> None:
+        with self._first_in_line(lambda: None):
+            answer = self._call(None, lambda: None)
+            if is_urgent and not answer:  # neither the lease nor an exit can wait for a daemon that is not there
+                self._occupants.clear()
+        self._used_at = time.monotonic()
+        # These are of clients that have left, and the server has not noticed yet.
+        if answer and (ends := [each["ended_at"] for each in answer["occupants"] if needs_saving(each)]):
+            time.sleep(min(_SHORTEST_PAUSE_SECONDS + time.monotonic() - max(ends), _LONGEST_PAUSE_SECONDS))
+
+    def _end_saver_if_done(self) -> bool:
         with self._changed:
             if any(map(needs_saving, self._occupants)):
-                return True
+                return False
             self._saver = None
             self._leases.allow_return(self._model, self._wanted_back)
             self._wanted_back.clear()
             self._changed.notify_all()
-            return False
+            return True
 
     def _seconds_until_quiet(self) -> float:
         with self._changed:
@@ -249,8 +271,8 @@ class Slots:
 class AllSlots:
     """The slots of every server that keeps conversations."""
 
-    def __init__(self, leases: HeldLeases, arranger: Arranger) -> None:
-        self._leases, self._arranger = leases, arranger
+    def __init__(self, leases: HeldLeases, link: SlotLink) -> None:
+        self._leases, self._link = leases, link
         self._lock = threading.Lock()
         self._by_model: dict[str, Slots] = {}
         self._is_closing = False
@@ -259,7 +281,7 @@ class AllSlots:
         with self._lock:
             if model not in self._by_model or self._by_model[model].invocation != invocation:
                 self._by_model = {name: slots for name, slots in self._by_model.items() if self._leases.state(name)}
-                self._by_model[model] = Slots(model, invocation, self._leases, self._arranger)
+                self._by_model[model] = Slots(model, invocation, self._leases, self._link)
             if self._is_closing:
                 self._by_model[model].close()
             return self._by_model[model]

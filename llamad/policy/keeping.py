@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from llamad.control.conversations import (
+    DUE,
     LEAST_TOKENS,
     Chain,
     Conversation,
@@ -17,6 +18,8 @@ from llamad.llamacpp.server import Slot
 
 # A card reads a prompt not much slower than it restores one, so there a restore has to spare this share of its tokens.
 _LEAST_SHARE_ON_A_CARD = 1 / 16
+# A slot's tokens differ from those of its request by the last one, and by a few that were drafted.
+_TOLERANCE_TOKENS = 32
 C = TypeVar("C", bound=Conversation)
 
 
@@ -33,16 +36,19 @@ def locate(
     """Match the occupants with the slots. One that has been displaced is left out."""
     at_hand = {slot.id: slot for slot in slots if slot.id not in busy and slot.id not in empty}
     places: dict[int, int] = {}  # by the occupant's index
-    newest_first = list(reversed(list(enumerate(occupants))))
-    for index, occupant in newest_first:
+    latest_first = sorted(enumerate(occupants), key=lambda item: item[1]["began_at"], reverse=True)
+    for index, occupant in latest_first:
         slot = at_hand.get(occupant["slot"]) if occupant["slot"] is not None else None
-        if slot and occupant["task"] in (None, slot.task or 0):
+        if slot and (occupant["saving"] == DUE or occupant["task"] == slot.task):
             places[index] = at_hand.pop(slot.id).id
-    # The server chose the slot of these, or its build ignores `id_slot` on their route. Their tokens are checked later.
+    # The server chose the slot of these, or its build ignores `id_slot` on their route. Tasks are numbered in the order
+    # in which they begin. An older build tells a slot's tokens only when it saves them, so they are checked again then.
     rest = sorted((slot for slot in at_hand.values() if slot.phase == "idle"), key=lambda slot: slot.task or 0)
-    for index, occupant in newest_first:
-        if rest and index not in places and occupant["task"] is None and occupant["is_counted"]:
-            places[index] = rest.pop().id
+    for index, occupant in latest_first:
+        fitting = [slot for slot in rest if slot.filled is None or has_length(occupant, slot.filled)]
+        if fitting and index not in places and occupant["saving"] == DUE and occupant["is_counted"]:
+            places[index] = fitting[-1].id
+            rest.remove(fitting[-1])
     found, running = Found({}, []), {slot.id for slot in slots if slot.phase != "idle"}
     for index, place in sorted(places.items()):
         if place not in running:
@@ -50,6 +56,11 @@ def locate(
         elif not occupants[index]["is_counted"]:
             found.running.append(occupants[index])
     return found
+
+
+def has_length(conversation: Conversation, tokens: int) -> bool:
+    """Return whether a slot with this many tokens could hold the conversation."""
+    return abs(tokens - tokens_in(conversation)) <= _TOLERANCE_TOKENS
 
 
 def best_for(request: Chain, conversations: Iterable[C]) -> C | None:

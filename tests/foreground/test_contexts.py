@@ -127,17 +127,36 @@ def test_every_route_keeps_every_conversation(swaps, more):
         assert record["cached_from"] == "disk" and record["cached_tokens"] > 400 > 80 > record["prompt_tokens"]
 
 
-@pytest.mark.parametrize("more", ["", "parallel = 2\n"], ids=["shared", "two"])
-def test_more_users_than_slots_chat_at_once(swaps, more):
-    swaps.begin(SERVER + more)
+@pytest.mark.parametrize(
+    ("more", "most"),
+    # With its own cache on, the server can move a turn there before it is saved. A swap then loses that turn.
+    [("", 80), ("parallel = 2\n", 80), ('model-draft = "MODEL"\n', 300)],
+    ids=["shared", "two", "own-cache"],
+)
+def test_more_users_than_slots_chat_at_once(swaps, more, most):
+    swaps.begin(SERVER + more.replace("MODEL", str(swaps.root / "dense.gguf")))
 
     def use(number):
-        chat = Chat(swaps.post, "aab"[number % 3], system=letters(100, 0), stream=number % 2 == 0)
+        chat, read = Chat(swaps.post, "aab"[number % 3], system=letters(100, 0), stream=number % 2 == 0), []
         chat.say(letters(400, number + 1))
-        return [(Chat(swaps.post, chat.model).say(letters(200, turn)), chat.goes_on())[1] for turn in range(4)]
+        for turn in range(3):
+            Chat(swaps.post, chat.model).say(letters(200, -turn))
+            read.append(chat.say(letters(10, turn)))
+        return read
 
     with ThreadPoolExecutor(9) as pool:
-        assert list(pool.map(use, range(9))) == [[True] * 4] * 9
+        read = list(pool.map(use, range(9)))
+    assert max(map(max, read)) < most, read
+
+
+def test_several_answers_or_prompts_at_once_reuse_their_past_and_displace_nobody(swaps):
+    swaps.begin()
+    plain, swipes = swaps.chats(1)[0], swaps.chats(1, n=2)[0]
+    assert plain.goes_on() and swipes.goes_on()
+    batch = {"model": "a", "prompt": [letters(300, 1), letters(300, 2)], "n_predict": 1}
+    assert [min(map(cached, json.loads(swaps.post("/completion", batch)))) > 250 for _ in range(2)] == [False, True]
+    swaps.swap_out()
+    assert plain.goes_on() and swipes.goes_on()
 
 
 def test_a_shared_start_an_edit_and_an_old_branch_reuse_all_that_they_share(swaps):
@@ -154,6 +173,13 @@ def test_a_shared_start_an_edit_and_an_old_branch_reuse_all_that_they_share(swap
     assert edited.say(letters(100, 8)) < 200
     swaps.swap_out()
     assert agent.goes_on() and helper.goes_on() and edited.goes_on()
+
+
+def test_a_server_that_has_slept_gets_them_back(swaps):
+    swaps.begin(SERVER + "sleep-idle-seconds = 3\n")
+    (chat,) = swaps.chats(1)
+    wait_for(lambda: swaps.status("a")["state"] == "asleep")
+    assert chat.goes_on()
 
 
 def test_a_conversation_is_offered_only_to_its_own_key_and_leaves_no_text(swaps):

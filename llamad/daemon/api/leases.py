@@ -43,11 +43,12 @@ class LeaseApi:
         invocation: str,
         occupants: list[Occupant],
         busy: list[int],
-        takes_any: bool,
+        on_their_way: int,
+        takes_many: bool,
         request: dict[str, Any] = {},  # noqa: B006
     ) -> AsyncGenerator[tuple[dict[str, Any], bool], None]:
         yield {}, True  # this fails if the gateway has given up, so a call that has lain in the socket moves nothing
-        question = Question(occupants, busy, cast(Chain, request) or None, takes_any)
+        question = Question(occupants, busy, on_their_way, cast(Chain, request) or None, takes_many)
         work = spawn(self._keeper.arrange(model, invocation, question))
         while not (await asyncio.wait([work], timeout=_SIGN_OF_LIFE_SECONDS))[0]:
             yield {}, True

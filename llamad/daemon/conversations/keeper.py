@@ -8,8 +8,10 @@ from llamad.control.conversations import LEAST_TOKENS, Arrangement
 from llamad.control.types import RequestRecord
 from llamad.daemon.capacity.leases import LeaseTable
 from llamad.daemon.capacity.ledger import Ledger
+from llamad.daemon.conversations import unnamed
 from llamad.daemon.conversations.arranger import Arranger, Question, left_to_the_server
 from llamad.daemon.conversations.mover import Mover, settings_key
+from llamad.daemon.conversations.slots import ServerSlots
 from llamad.daemon.conversations.store import ConversationStore
 from llamad.daemon.models.registry import Models
 from llamad.daemon.observe.tally import Tallies
@@ -55,20 +57,20 @@ class Keeper:
             return None
         if model.name not in self._arrangers or self._arrangers[model.name].mover.run.invocation != run.invocation:
             demand = model.versions.need.demand if model.versions.need else None
-            mover = Mover(run, model.unit.pid, demand, self.store, self.tallies, self._ram_has_room, self._note_limit)
-            self._arrangers[model.name] = Arranger(mover)
+            mover = Mover(run, model.unit.pid, demand, self.store, self.tallies, self._spare_ram, self._note_limit)
+            self._arrangers[model.name] = Arranger(ServerSlots(mover))
         return self._arrangers[model.name]
 
     def _note_limit(self, name: str, limit: str | None) -> None:
         self._limits[name] = limit
 
-    async def _ram_has_room(self, launch: Launch, size: int) -> bool:
+    async def _spare_ram(self, launch: Launch) -> int:
         """Pages in RAM are charged to the unit that wrote them, so a limit on that unit rules them out."""
+        if any(name.startswith("Memory") for name, _ in launch.process.sandbox.service):
+            return 0
         pool = (await self.ledger.pools([]))[HOST]
-        is_limited = any(name.startswith("Memory") for name, _ in launch.process.sandbox.service)
         coming = max((_ram_needed(self.models[name].launch) for name in self.leases.waits()), default=0)
-        is_roomy = 2 * (self.store.ram_bytes() + size) <= pool.within_reach - pool.swap - _RAM_MARGIN - coming
-        return is_roomy and not is_limited and not self.store.why_no_room(launch.name, size, in_ram=True)
+        return (pool.within_reach - pool.swap - _RAM_MARGIN - coming) // 2
 
     async def arrange(self, name: str, invocation: str, question: Question) -> Arrangement:
         model = self.models[name]
@@ -89,12 +91,12 @@ class Keeper:
 
     async def restore(self, model: Model) -> None:
         if arranger := self._arranger(model):
-            await arranger.restore_unnamed()
+            await unnamed.restore(arranger.slots)
 
     async def save_before_stop(self, model: Model) -> None:
         """The gateways have had theirs saved by now. A save goes on to its end even if the model stays."""
         if (arranger := self._arranger(model)) and arranger.mover.key == settings_key(model.next_launch):
-            await asyncio.shield(spawn(arranger.save_unnamed()))
+            await asyncio.shield(spawn(unnamed.save(arranger.slots)))
 
     def _note_request(self, model: Model, record: RequestRecord) -> None:
         arranger, reused = self._arrangers.get(model.name), record["cached_tokens"]

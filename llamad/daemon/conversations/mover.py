@@ -15,6 +15,7 @@ from llamad.llamacpp.demand import Demand
 from llamad.llamacpp.estimate import checkpoint_bytes, context_bytes
 from llamad.llamacpp.identity import identity_of
 from llamad.llamacpp.server import NoAnswer, Refused, Slot
+from llamad.policy.keeping import has_length
 from llamad.policy.states import Run
 from llamad.servers.kinds import client_of
 from llamad.stored import digest
@@ -24,8 +25,6 @@ log = logging.getLogger(__name__)
 
 _MOVE_SECONDS = 120
 _NOT_IMPLEMENTED = 501
-# A slot's tokens differ from those of its request by the last one, and by a few that were drafted.
-_TOLERANCE_TOKENS = 32
 _USUAL_CHECKPOINTS = 3
 _FULL = "the saved conversations are at their limit, so the oldest are deleted; raise `max-size` under [contexts]"
 _FAILURES = (NoAnswer, OSError, psutil.Error)
@@ -45,7 +44,7 @@ class Mover:
     demand: Demand | None
     store: ConversationStore
     tallies: Tallies
-    ram_has_room: Callable[[Launch, int], Awaitable[bool]]
+    spare_ram: Callable[[Launch], Awaitable[int]]  # the most that all saved conversations may take there
     note_limit: Callable[[str, str | None], None]  # says why a model loses conversations, or that it no longer does
 
     def __post_init__(self) -> None:
@@ -71,16 +70,16 @@ class Mover:
         """Save a slot that is believed to hold this conversation, and return whether that worked."""
         saved = Saved(self.name, self.key, in_ram=False, conversation=conversation)
         saved.size = self._expected_size(slot.filled or tokens_in(conversation))
-        saved.in_ram = await self.ram_has_room(self.run.launch, saved.size)
+        chain = conversation["chain"]
+        earlier = [each for each in self.store.of(self.name) if is_replaced_by(each.conversation, chain)]
+        saved.in_ram = await self.store.make_room_in_ram(saved, await self.spare_ram(self.run.launch), earlier)
         if lack := self.store.why_no_room(self.name, saved.size, in_ram=saved.in_ram):
             self.note_limit(self.name, f"conversations are not being saved: {lack}")
             return False
-        chain = conversation["chain"]
-        earlier = [each for each in self.store.of(self.name) if is_replaced_by(each.conversation, chain)]
         with self.store.using(saved):
             evicted = self.store.make_room(first=earlier if is_counted else [])
             tokens = await self._write(slot, saved)
-            if tokens < LEAST_TOKENS or (is_counted and abs(tokens - tokens_in(conversation)) > _TOLERANCE_TOKENS):
+            if tokens < LEAST_TOKENS or (is_counted and not has_length(conversation, tokens)):
                 self.store.drop(saved)
                 return False
             if not is_counted:  # its client left, perhaps before the whole prompt was read
@@ -139,7 +138,7 @@ class Mover:
         def restore(name: str) -> bool:
             found = self._identity()
             if not found or (saved.identity, saved.build) != (found[0], self._build):
-                raise _Stale
+                raise _Stale(saved.identity, saved.build)
             # A request with the slot's scales would otherwise take this cache for its own.
             return slot.adapters in ([], found[1]) and bool(self.server.move_slot(slot.id, "restore", name))
 
@@ -148,8 +147,10 @@ class Mover:
                 raise _Stale
             with self.store.lent(saved, psutil.Process(self.pid).uids().effective) as name:
                 is_restored = await in_thread(restore, name)
-        except _Stale:
-            self.store.drop(saved)
+        except _Stale as stale:
+            for each in self.store.of(self.name):
+                if each is saved or (each.identity, each.build) == stale.args:
+                    self.store.drop(each)
             return False
         except Refused:
             raise
@@ -168,4 +169,7 @@ class Mover:
 
 
 class _Stale(Exception):
-    """The file was made by a process that had loaded something else, or it has been damaged."""
+    """The file was made by a process that had loaded something else, or it has been damaged.
+
+    In the first case, the arguments are that process's identity and build.
+    """

@@ -166,9 +166,24 @@ class ConversationStore:
                 dropped.append(saved)
         return dropped
 
+    async def make_room_in_ram(self, new: Saved, limit: int, replaced: Sequence[Saved]) -> bool:
+        """Move the oldest conversations to disk until the new one fits into RAM, and return whether it does.
+
+        One that is going on is saved again at each turn, so it is the one to spare the disk.
+        """
+        if new.size > limit or self.why_no_room(new.model, new.size, in_ram=True):
+            return False
+        others = [saved for saved in self.saved if saved.in_ram and saved not in replaced]
+        excess = new.size + sum(saved.size for saved in others) - limit
+        for saved in others:
+            if excess > 0 and saved not in self._in_use and not self.why_no_room(saved.model, saved.size, in_ram=False):
+                await self.move_to_disk(saved)
+                excess -= saved.size
+        return excess <= 0
+
     async def move_to_disk(self, saved: Saved) -> None:
         """Free the RAM that a conversation takes. If the disk has no room, it is lost."""
-        if self.why_no_room(saved.model, saved.size, in_ram=False):
+        if saved not in self.saved or self.why_no_room(saved.model, saved.size, in_ram=False):
             return self.drop(saved)
         moved = replace(saved, in_ram=False, name=secrets.token_hex(16))
         self.note_written(saved.size)
