@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from llamad.control.conversations import (
+    DONE,
     DUE,
     LEAST_TOKENS,
     Chain,
@@ -81,7 +82,19 @@ def is_worth_restoring(saved: Conversation, in_slot: Conversation | None, reques
     return gain >= max(LEAST_TOKENS, tokens_in(saved) * _LEAST_SHARE_ON_A_CARD if on_a_card else 0)
 
 
-def cheapest_slot(free: Sequence[int], empty: Collection[int], idle: dict[int, Occupant]) -> int | None:
-    """Return the free slot whose contents would be missed least. Those that the gateway does not know come last."""
-    worthless = [slot for slot, occupant in idle.items() if tokens_in(occupant) < LEAST_TOKENS]
-    return next((slot for slot in [*worthless, *sorted(empty), *idle, *free] if slot in free), None)
+def is_dispensable(occupant: Occupant) -> bool:
+    return occupant["saving"] == DONE or tokens_in(occupant) < LEAST_TOKENS
+
+
+def cheapest_slot(
+    free: Sequence[int], empty: Collection[int], idle: dict[int, Occupant], *, is_shared: bool
+) -> int | None:
+    """Return the free slot whose contents would be missed least. Those that the gateway does not know come last.
+
+    A used slot is better than an empty one, since it has at least the start of the chat template. In a cache that all
+    slots share, a saved conversation would be erased anyway.
+    """
+    spare = [
+        slot for slot, each in idle.items() if tokens_in(each) < LEAST_TOKENS or (is_shared and is_dispensable(each))
+    ]
+    return next((slot for slot in [*spare, *sorted(empty), *idle, *free] if slot in free), None)

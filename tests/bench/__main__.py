@@ -15,7 +15,7 @@ hosts.make_repository()
 binds = {Path(__file__).parent: "/srv/bench", downloads.conda_package("ollama ==0.24.0 cpu*", "ollama"): "/opt/ollama"}
 with hosts.Host("forky", binds) as host:
     host.install()
-    parts = sys.argv[1:] or ["commands", "tune", *WITH_PEERS]
+    parts = sys.argv[1:] or ["commands", "tune", *WITH_PEERS, "keeping"]
     for part in parts:
         if part == next((part for part in parts if part in WITH_PEERS), None):
             print("\n| | llamad | Router b11669 | Ollama 0.24 | Bare llama-server |\n|---|---|---|---|---|", flush=True)

@@ -159,6 +159,11 @@ def test_several_answers_or_prompts_at_once_reuse_their_past_and_displace_nobody
     assert plain.goes_on() and swipes.goes_on()
 
 
+def test_a_new_conversation_does_not_read_the_start_of_the_template_again(swaps):
+    swaps.begin()
+    assert all(cached(json.loads(chat.reply)) > 20 for chat in swaps.chats(3, system="Be brief.")[1:])
+
+
 def test_a_shared_start_an_edit_and_an_old_branch_reuse_all_that_they_share(swaps):
     swaps.begin()
     tools = [{"name": "look", "description": letters(300, 1), "input_schema": {"type": "object"}}]

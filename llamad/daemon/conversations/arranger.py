@@ -5,9 +5,7 @@ import time
 from typing import NamedTuple
 
 from llamad.control.conversations import (
-    DONE,
     FAILED,
-    LEAST_TOKENS,
     Arrangement,
     Chain,
     Conversation,
@@ -15,13 +13,12 @@ from llamad.control.conversations import (
     goes_on_from,
     is_replaced_by,
     needs_saving,
-    tokens_in,
 )
 from llamad.daemon.conversations.own_cache import OwnCache
 from llamad.daemon.conversations.slots import Scene, ServerSlots
 from llamad.daemon.conversations.store import Saved
 from llamad.llamacpp.server import NoAnswer
-from llamad.policy.keeping import best_for, cheapest_slot, is_worth_restoring
+from llamad.policy.keeping import best_for, cheapest_slot, is_dispensable, is_worth_restoring
 from llamad.tasks import in_thread
 
 # A server has usually noticed by then that a client has left. Beside another client's stream, it may never.
@@ -110,12 +107,15 @@ class Arranger:
         in_slot = best_for(request, scene.idle.values())
         saved = self._best_saved(request, in_slot)
         reused = None if saved else in_slot
-        number = reused["slot"] if reused else cheapest_slot(scene.free, scene.empty, scene.idle)
-        assert number is not None
         with self.mover.store.using(saved):
             await self._save_occupants(scene, but=reused if reused and is_replaced_by(reused, request) else None)
+            is_shared = self._launch.serving.slots_share_cache
+            number = (
+                reused["slot"] if reused else cheapest_slot(scene.free, scene.empty, scene.idle, is_shared=is_shared)
+            )
+            assert number is not None
             if not self._own_cache:
-                await self._clear_the_way(scene, number, is_reused=bool(reused))
+                await self._clear_the_way(scene, number, request["owner"])
             restored = await self._restore(scene, number, saved) if saved else None
         answer = self._answer(scene)
         answer["is_longest"] = not any(_is_longer(each, request) for each in [*scene.idle.values(), *self._kept()])
@@ -124,6 +124,7 @@ class Arranger:
         if self._own_cache:  # the server consults that only if it chooses the slot, and moves the occupants into it
             self._own_cache.note_request(request, self._kept())
             return answer | {"occupants": scene.running}
+        self.slots.note_given(scene.slots[number])
         # What the gateway does not know may be this very conversation, and then the server finds it.
         return answer if scene.foreign and not (reused or restored) else answer | {"slot": number}
 
@@ -159,15 +160,16 @@ class Arranger:
                 if self._own_cache:
                     self._own_cache.add(occupant)
 
-    async def _clear_the_way(self, scene: Scene, number: int, *, is_reused: bool) -> None:
+    async def _clear_the_way(self, scene: Scene, number: int, owner: str) -> None:
         """Erase what the request must not see, and what would slow it down in a cache that all slots share."""
-        unwanted = set() if self._is_open_to_all() else set(scene.foreign)
+        unwanted = [] if self._is_open_to_all() else scene.foreign
         for other, occupant in scene.idle.items():
-            is_dispensable = occupant["saving"] == DONE or tokens_in(occupant) < LEAST_TOKENS
-            if other == number or (is_dispensable and self._launch.serving.slots_share_cache):
-                unwanted.add(other)
+            is_in_the_way = self._launch.serving.slots_share_cache and is_dispensable(occupant)
+            is_private = occupant["chain"]["owner"] != owner
+            if (is_private and other == number) or (is_in_the_way and other != number):
+                unwanted.append(other)
         self._owner_of_foreign = None
-        await self.slots.erase(scene, unwanted - {number} if is_reused else unwanted)
+        await self.slots.erase(scene, unwanted)
 
     async def _restore(self, scene: Scene, number: int, saved: Saved) -> Saved | None:
         if self._own_cache and number in scene.idle:

@@ -19,6 +19,7 @@ from llamad.daemon.sources.host import HostSettings
 from llamad.hardware import host
 from llamad.launch.launch import Launch
 from llamad.memory.placement import HOST
+from llamad.policy.faults import EXITING
 from llamad.policy.states import Model
 from llamad.tasks import first_of, spawn
 
@@ -28,6 +29,11 @@ _RAM_MARGIN = 1 << 30
 def _ram_needed(launch: Launch | None) -> int:
     use = launch.placement.uses.get(HOST) if launch and launch.placement else None
     return use.firm + use.pageable if use else 0
+
+
+def _will_use(model: Model, arranger: Arranger) -> bool:
+    """Return whether the model's next start could use what its present process saves."""
+    return model.hold != EXITING and arranger.mover.key == settings_key(model.next_launch)
 
 
 @dataclass
@@ -76,7 +82,7 @@ class Keeper:
         model = self.models[name]
         if not (arranger := self._arranger(model)) or arranger.mover.run.invocation != invocation:
             return left_to_the_server()
-        return await arranger.arrange(question, may_save=arranger.mover.key == settings_key(model.next_launch))
+        return await arranger.arrange(question, may_save=_will_use(model, arranger))
 
     async def before_start(self, launch: Launch) -> None:
         """Make the model's folder, and move conversations to disk if it needs the RAM that they are in."""
@@ -95,7 +101,7 @@ class Keeper:
 
     async def save_before_stop(self, model: Model) -> None:
         """The gateways have had theirs saved by now. A save goes on to its end even if the model stays."""
-        if (arranger := self._arranger(model)) and arranger.mover.key == settings_key(model.next_launch):
+        if (arranger := self._arranger(model)) and _will_use(model, arranger):
             await asyncio.shield(spawn(unnamed.save(arranger.slots)))
 
     def _note_request(self, model: Model, record: RequestRecord) -> None:

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from llamad.control.conversations import DONE, FAILED, Conversation, Occupant
 from llamad.daemon.conversations.mover import Mover
@@ -40,15 +42,27 @@ class ServerSlots:
         self._emptied: dict[int, int | None] = {}  # each one's last task, since an older build does not say so itself
         self._restored: set[int] = set()  # these can look unused, since a restore is no task
         self._from_gateway: dict[int, int | None] = {}  # the last task of each slot that a gateway has known
+        self._given: dict[int, tuple[int | None, float]] = {}  # each slot's last task when a request got it, and when
 
     async def look(self, occupants: list[Occupant], busy: list[int]) -> Scene:
         """Raises NoAnswer."""
         slots = {slot.id: slot for slot in await in_thread(self.mover.server.slots)}
         idle = [slot for slot in slots.values() if slot.phase == "idle"]
         empty = {slot.id for slot in idle if self._is_empty(slot)}
-        found = locate(occupants, list(slots.values()), busy, empty)
+        found = locate(list(map(partial(self._corrected, slots), occupants)), list(slots.values()), busy, empty)
         self._from_gateway |= {number: slots[number].task for number in found.idle}
         return Scene(slots, [slot.id for slot in idle if slot.id not in busy], empty, *found)
+
+    def note_given(self, slot: Slot) -> None:
+        self._given[slot.id] = (slot.task, time.monotonic())
+
+    def _corrected(self, slots: dict[int, Slot], occupant: Occupant) -> Occupant:
+        """Older builds ignore `id_slot` on Anthropic's route. The slot that was named then has had no new task."""
+        if (number := occupant["slot"]) is not None and number in self._given and occupant["is_counted"]:
+            task, given_at = self._given[number]
+            if slots[number].task == task and occupant["began_at"] >= given_at:
+                return occupant | {"slot": None}
+        return occupant
 
     def _is_empty(self, slot: Slot) -> bool:
         if slot.task in (None, -1):
