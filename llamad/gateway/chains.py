@@ -14,10 +14,10 @@ from llamad.gateway.routing import from_json
 from llamad.gateway.wire import Bytes
 
 MAX_DIGESTS = 10_000
-# A long message gets a digest this often, so that two system prompts which differ only at the end still match.
-_MESSAGE_STEP = 1024
-# A plain prompt does not show where its turns end, so it gets one more often.
-_PROMPT_STEP = 128
+# Besides one at the end of each message, there is a digest after so many bytes. So two system prompts that differ only
+# at their ends still match. The short step is for a chat's opening, which title requests have in common, and for a
+# plain prompt, which does not show where its turns end.
+_SHORT_STEP, _LONG_STEP, _OPENING_BYTES = 128, 1024, 4096
 _USES_A_SLOT = re.compile(
     r"(/v1)?/((chat/)?completions?|messages|responses|infill|api/chat|audio/transcriptions|systemone)/?"
 )
@@ -78,14 +78,17 @@ def _pieces_of_chat(fields: dict[str, Any]) -> Iterable[bytes]:
     system = _BILLING_LINE.sub(b"", b"".join(_texts([fields.get("system"), fields.get("instructions")])))
     messages = fields["messages" if "messages" in fields else "input"]
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    size = 0
     for text in itertools.chain([tools, system], (b"".join(_texts(message)) for message in messages)):
-        for start in range(0, len(text), _MESSAGE_STEP):
-            yield text[start : start + _MESSAGE_STEP]
+        start = 0
+        while piece := text[start : start + (_SHORT_STEP if size < _OPENING_BYTES else _LONG_STEP)]:
+            start, size = start + len(piece), size + len(piece)
+            yield piece
 
 
 def _whole_steps(prompt: bytes) -> Iterable[bytes]:
     """Leave out the rest at the end, since a longer prompt would have no digest there."""
-    return (prompt[end - _PROMPT_STEP : end] for end in range(_PROMPT_STEP, len(prompt) + 1, _PROMPT_STEP))
+    return (prompt[end - _SHORT_STEP : end] for end in range(_SHORT_STEP, len(prompt) + 1, _SHORT_STEP))
 
 
 def _prompt_bytes(prompt: Any) -> bytes:
@@ -99,8 +102,8 @@ def _texts(value: Any, field: str = "") -> Iterator[bytes]:
     """Yield the strings in a message, so that a plain text and a list with one text part give the same bytes."""
     if isinstance(value, str):
         text = value.encode(errors="surrogatepass")
-        # A picture's length in bytes says nothing about its tokens, so it counts as one step.
-        yield hashlib.sha256(text).digest().ljust(_MESSAGE_STEP) if field in _MEDIA_FIELDS else text
+        # A picture's length in bytes says nothing about its tokens, so every picture counts alike.
+        yield hashlib.sha256(text).digest().ljust(_LONG_STEP) if field in _MEDIA_FIELDS else text
     elif isinstance(value, list):
         for item in value:
             yield from _texts(item)

@@ -94,7 +94,7 @@ class Exchange:
         relay.forward(partial(connect, endpoint), head, body, self._reply)
 
     def _send_in_slot(self, slots: Slots, send: Callable[[Bytes], None], body: Bytes) -> None:
-        claim = Claim(*chains.prompt_in(body, self._owner), self._reply.wire.has_client_left)
+        claim = Claim(*chains.prompt_in(body, self._owner), self._reply)
         try:
             slots.claim(claim, self._while_waiting)
         finally:

@@ -50,9 +50,14 @@ class Reply:
     first_byte_at: float | None = None
     tail: deque[bytes] = field(default_factory=lambda: deque(maxlen=4))
     opening: bytes = b""
+    is_whole_at_once: bool = False  # it is no stream
     complete: bool = False
     filter: Filter | None = None  # what its body must pass through
     has_own_key: bool = False  # the server gets the gateway's key, so a 401 is not the client's fault
+
+    def is_ending(self) -> bool:
+        """Return whether the server has finished its work, though the client may not have all of it yet."""
+        return self.is_whole_at_once or b"".join(self.tail.copy()).endswith(_LAST_CHUNK)
 
     def keep_alive(self, comment: str) -> None:
         if not self.early:
@@ -105,9 +110,9 @@ def forward(connect: Callable[[], socket.socket], head: bytes, body: Bytes, repl
         ours = b"" if reply.early else _OURS_TO_SAY.sub(b"", start) + b"\r\n" + reply.headers + closes + b"\r\n"
         if not (rest or is_chunked or left == 0):  # the body follows at once, and one packet is cheaper than two
             rest = _receive(server, reply.wire)
-        reply.status = status
-        reply.wire.send(ours + rest)
+        reply.status, reply.is_whole_at_once = status, left is not None
         reply.tail.append(rest)
+        reply.wire.send(ours + rest)
         reply.opening = rest
         reply.first_byte_at = time.monotonic() if rest else None
         if left is None:
@@ -188,5 +193,5 @@ def _stream(server: socket.socket, reply: Reply) -> None:
     while data := _receive(server, reply.wire):
         if not reply.opening:
             reply.first_byte_at, reply.opening = time.monotonic(), data
-        reply.wire.send(data)
         reply.tail.append(data)
+        reply.wire.send(data)

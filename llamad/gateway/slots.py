@@ -25,12 +25,13 @@ from llamad.control.conversations import (
 )
 from llamad.gateway.leases import HeldLeases
 from llamad.gateway.link import SlotLink
+from llamad.gateway.relay import Reply
 
 _CHECK_SECONDS = 0.2
 _MAX_OCCUPANTS = 256
 _TOKENIZING_SECONDS = 2  # by then the server has put a request into a slot
-# A client can send its next turn before the gateway has seen the end of the last, or retry before it is known to have
-# left. These are how long such a request waits for its conversation to come free.
+# A client can send its next request before the gateway has seen the end of the last, or retry before it is known to
+# have left. These are how long such a request waits for the slot to come free.
 _NEXT_TURN_SECONDS, _RETRY_SECONDS = 0.05, 0.5
 # A server notices that a request was given up only after a whole second in which nobody asks it anything.
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 1.6
@@ -44,7 +45,7 @@ class Claim:
 
     chain: Chain
     takes_many: bool
-    has_client_left: Callable[[], bool]
+    reply: Reply
     slot: int | None = None  # None leaves the choice to the server
     began_at: float = 0
     displaced: Occupant | None = None  # what the slot still holds if the server refuses the request
@@ -91,7 +92,7 @@ class Slots:
     def claim(self, claim: Claim, while_waiting: Callable[[], None]) -> None:
         """Wait for a slot, with the conversation in it if there is one to be had. Every claim must be released."""
         with self._first_in_line(while_waiting):
-            self._wait_for_own_conversation(claim.chain)
+            self._wait_for_those_that_are_ending(claim.chain)
             pause = _SHORTEST_PAUSE_SECONDS
             while True:
                 self._wait_until(self._has_free_slot, while_waiting)
@@ -157,12 +158,13 @@ class Slots:
         with self._changed:
             self._changed.wait_for(lambda: any(claim not in self._claims for claim in claims), seconds)
 
-    def _wait_for_own_conversation(self, chain: Chain) -> None:
-        earlier = [other for other in list(self._claims) if goes_on_from(chain, other.chain)]
-        if given_up := [other for other in earlier if other.has_client_left()]:
-            self._wait_for_end_of_any(given_up, _RETRY_SECONDS)
-        elif shorter := [other for other in earlier if other.chain != chain]:
-            self._wait_for_end_of_any(shorter, _NEXT_TURN_SECONDS)
+    def _wait_for_those_that_are_ending(self, chain: Chain) -> None:
+        for other in list(self._claims):
+            goes_on = goes_on_from(chain, other.chain)
+            if goes_on and other.reply.wire.has_client_left():
+                self._wait_for_end_of_any([other], _RETRY_SECONDS)
+            elif other.reply.is_ending() or (goes_on and chain != other.chain):
+                self._wait_for_end_of_any([other], _NEXT_TURN_SECONDS)
 
     def _go_on_in_place(self, claim: Claim) -> bool:
         """Take an occupant's slot if that loses nothing, and no saved conversation could serve better."""

@@ -103,6 +103,10 @@ def test_the_closest_conversation_wins_and_then_the_smallest():
     assert not is_worth_restoring(short, long, chain([system, "new"]), on_a_card=False)
 
 
+def test_title_requests_share_their_instructions():
+    assert reusable_tokens(conversation(["t" * 600 + "x" * 300]), chain(["t" * 600 + "y" * 300])) > LEAST_TOKENS
+
+
 def test_a_card_restores_only_what_is_mostly_of_use():
     saved, request = conversation(["s" * 1000, "x" * 240_000]), chain(["s" * 1000, "new"])
     assert reusable_tokens(saved, request) > LEAST_TOKENS

@@ -77,6 +77,9 @@ class Mover:
             self.note_limit(self.name, f"conversations are not being saved: {lack}")
             return False
         with self.store.using(saved):
+            # The newest builds say beforehand that the slot is the right one, so its earlier turn can go first.
+            if earlier and is_counted and slot.filled and has_length(conversation, slot.filled):
+                self.store.hand_over(earlier[-1], saved)
             evicted = self.store.make_room(first=earlier if is_counted else [])
             tokens = await self._write(slot, saved)
             if tokens < LEAST_TOKENS or (is_counted and not has_length(conversation, tokens)):

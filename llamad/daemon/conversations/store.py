@@ -156,6 +156,13 @@ class ConversationStore:
         self.saved = [*(other for other in self.saved if other is not saved), saved]
         self._record(saved)
 
+    def hand_over(self, old: Saved, new: Saved) -> None:
+        """Have a conversation written over its earlier turn. It then never takes room twice, and needs no new pages."""
+        if old.in_ram == new.in_ram and old not in self._in_use:
+            with contextlib.suppress(OSError):
+                self._path(old).rename(self._path(new))
+            self.drop(old)
+
     def make_room(self, first: Sequence[Saved] = ()) -> list[Saved]:
         """Delete conversations until the rest are within the limit, and return them. After `first` go the oldest."""
         excess, dropped = sum(saved.size for saved in {*self.saved, *self._in_use}) - self._host.config["max-size"], []
