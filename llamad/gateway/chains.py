@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from llamad.control.conversations import Chain, empty_chain
@@ -55,7 +55,7 @@ def _prompt(fields: dict[str, Any], owner: str) -> Prompt:
     if "messages" in fields or "input" in fields:
         pieces = _pieces_of_chat(fields)
     elif "input_prefix" in fields:  # the suffix is left out, since it is read again whenever the prefix grows
-        pieces = _whole_steps(b"".join(_texts([fields.get("input_extra"), fields["input_prefix"]])))
+        pieces = _whole_steps(_text_of([fields.get("input_extra"), fields["input_prefix"]]))
     elif "prompt" in fields:
         pieces = _whole_steps(_prompt_bytes(fields["prompt"]))
     else:
@@ -75,11 +75,11 @@ def _chain(pieces: Iterable[bytes], owner: str) -> Chain:
 
 def _pieces_of_chat(fields: dict[str, Any]) -> Iterable[bytes]:
     tools = json.dumps(fields["tools"]).encode() if fields.get("tools") else b""
-    system = _BILLING_LINE.sub(b"", b"".join(_texts([fields.get("system"), fields.get("instructions")])))
+    system = _BILLING_LINE.sub(b"", _text_of([fields.get("system"), fields.get("instructions")]))
     messages = fields["messages" if "messages" in fields else "input"]
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     size = 0
-    for text in itertools.chain([tools, system], (b"".join(_texts(message)) for message in messages)):
+    for text in itertools.chain([tools, system], map(_text_of, messages)):
         start = 0
         while piece := text[start : start + (_SHORT_STEP if size < _OPENING_BYTES else _LONG_STEP)]:
             start, size = start + len(piece), size + len(piece)
@@ -95,18 +95,15 @@ def _prompt_bytes(prompt: Any) -> bytes:
     """Raises TypeError for a list of several prompts."""
     if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
         prompt = prompt[0]
-    return array.array("i", prompt).tobytes() if isinstance(prompt, list) else b"".join(_texts(prompt))
+    return array.array("i", prompt).tobytes() if isinstance(prompt, list) else _text_of(prompt)
 
 
-def _texts(value: Any, field: str = "") -> Iterator[bytes]:
-    """Yield the strings in a message, so that a plain text and a list with one text part give the same bytes."""
+def _text_of(value: Any, field: str = "") -> bytes:
+    """Join the strings in a message, so that a plain text and a list with one text part give the same bytes."""
     if isinstance(value, str):
         text = value.encode(errors="surrogatepass")
         # A picture's length in bytes says nothing about its tokens, so every picture counts alike.
-        yield hashlib.sha256(text).digest().ljust(_LONG_STEP) if field in _MEDIA_FIELDS else text
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-    elif isinstance(value, dict):
-        for name in sorted(value.keys() - _UNTELLING_FIELDS):
-            yield from _texts(value[name], name)
+        return hashlib.sha256(text).digest().ljust(_LONG_STEP) if field in _MEDIA_FIELDS else text
+    if isinstance(value, dict):
+        return b"".join([_text_of(value[name], name) for name in sorted(value) if name not in _UNTELLING_FIELDS])
+    return b"".join(map(_text_of, value)) if isinstance(value, list) else b""

@@ -96,7 +96,7 @@ class Exchange:
     def _send_in_slot(self, slots: Slots, send: Callable[[Bytes], None], body: Bytes) -> None:
         claim = Claim(*chains.prompt_in(body, self._owner), self._reply)
         try:
-            slots.claim(claim, self._while_waiting)
+            slots.claim(claim, partial(self._while_waiting, "making a slot ready"))
         finally:
             self._sent_at = time.monotonic()
         self._restored_from, was_refused = claim.restored_from, False
@@ -121,13 +121,13 @@ class Exchange:
         finally:
             self._sent_at = time.monotonic()
 
-    def _while_waiting(self) -> None:
+    def _while_waiting(self, why: str | None = None) -> None:
         self._reply.wire.check_client()
         if time.monotonic() - self._spoke_at > KEEP_ALIVE_SECONDS:
             self._spoke_at, model = time.monotonic(), self._route["model"]
             self._streams = routing.wants_stream(self._request) if self._streams is None else self._streams
             if self._streams:
-                self._reply.keep_alive(f"{model} is {self._leases.why_waiting(model)}")
+                self._reply.keep_alive(f"{model} is {why or self._leases.why_waiting(model)}")
 
     def _record(self, status: int) -> RequestRecord:
         reply = self._reply

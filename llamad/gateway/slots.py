@@ -222,9 +222,8 @@ class Slots:
             takes_many=bool(claim and claim.takes_many),
         )
         with self._changed:
-            self._most_trusted_occupants = (
-                answer["most_trusted_occupants"] if answer else 0
-            )  # it may have moved some before it ended
+            # A daemon that has not answered may have moved some all the same.
+            self._most_trusted_occupants = answer["most_trusted_occupants"] if answer else 0
             if answer:
                 self._occupants[: len(sent)] = answer["occupants"]  # any others have finished meanwhile
                 self._slot_count = answer["slot_count"]

@@ -14,8 +14,9 @@ from llamad.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
-# A batch of saves is taken as finished after this much quiet. watchfiles wakes as often even when nothing happens.
-_QUIET_MS = 25
+# A batch of saves is taken as finished after this much quiet. watchfiles wakes as often even when nothing happens, so
+# half of this would double the idle daemon's CPU.
+_QUIET_MS = 50
 # A link on the way can be pointed elsewhere with no event in a watched folder, so the links are looked at this often.
 _LOOK_MS = 5000
 
