@@ -127,7 +127,7 @@ class ControlApi:
 
     async def tail(self, peer: Peer, name: str) -> AsyncGenerator[tuple[Reply, bool], None]:
         self._access.authorize(peer)
-        self._access.listed(name)
+        await self._access.model(name)
         async with contextlib.aclosing(viewing.tail(name, self._models, self._runner)) as lines:
             async for line in lines:
                 yield {"line": line}, True
