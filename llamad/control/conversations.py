@@ -76,10 +76,12 @@ def estimated_tokens(chain: Chain) -> int:
 
 def reusable_tokens(conversation: Conversation, chain: Chain) -> int:
     """Estimate how many of a conversation's tokens a request with this chain need not read."""
-    if goes_on_from(chain, conversation["chain"]):
-        return tokens_in(conversation)
     shared, sizes = shared_digests(chain, conversation["chain"]), conversation["chain"]["sizes"]
-    return conversation["prompt_tokens"] * sizes[shared - 1] // sizes[-1] if shared else 0
+    if not shared:
+        return 0
+    if shared == len(sizes):
+        return tokens_in(conversation)
+    return conversation["prompt_tokens"] * sizes[shared - 1] // sizes[-1]
 
 
 def is_replaced_by(conversation: Conversation, chain: Chain) -> bool:

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import statistics
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -128,12 +129,12 @@ def test_every_route_keeps_every_conversation(swaps, more):
 
 
 @pytest.mark.parametrize(
-    ("more", "most"),
-    # With its own cache on, the server can move a turn there before it is saved. A swap then loses that turn.
-    [("", 80), ("parallel = 2\n", 80), ('model-draft = "MODEL"\n', 300)],
+    ("more", "statistic"),
+    # With its own cache on, the server can move a turn there before it is saved. A swap then loses that one.
+    [("", max), ("parallel = 2\n", max), ('model-draft = "MODEL"\n', statistics.median)],
     ids=["shared", "two", "own-cache"],
 )
-def test_more_users_than_slots_chat_at_once(swaps, more, most):
+def test_more_users_than_slots_chat_at_once(swaps, more, statistic):
     swaps.begin(SERVER + more.replace("MODEL", str(swaps.root / "dense.gguf")))
 
     def use(number):
@@ -146,7 +147,7 @@ def test_more_users_than_slots_chat_at_once(swaps, more, most):
 
     with ThreadPoolExecutor(9) as pool:
         read = list(pool.map(use, range(9)))
-    assert max(map(max, read)) < most, read
+    assert statistic([tokens for turns in read for tokens in turns]) < 80, read
 
 
 def test_several_answers_or_prompts_at_once_reuse_their_past_and_displace_nobody(swaps):
@@ -221,7 +222,7 @@ def test_a_refused_request_and_a_client_that_gives_up_lose_nothing(swaps):
             chat.route,
             json.dumps(impatient.body() | {"max_tokens": 6000, "stream": stream, "ignore_eos": True}),
         )
-        wait_for(lambda: swaps.status("a")["state"] == "busy")
+        wait_for(lambda: '"has_next_token": true' in swaps.call("/slots?model=a")[1])
         connection.close()
         assert other.goes_on()
         assert chat.say(impatient.messages[-1]["content"]) < 70
@@ -232,10 +233,9 @@ def test_they_outlast_the_gateway_and_a_silent_daemon_holds_no_request_for_long(
     chats = swaps.chats(2)
     (gateway := gateway_of(swaps)).send_signal(signal.SIGTERM)  # it saves on its way out
     wait_for(lambda: not gateway.is_running())
+    first_turn = max(path.stat().st_size for path in swaps.files())
     assert all(chat.goes_on() for chat in chats)
-    written = swaps.status("a")["counters"]["context_bytes_written"]
-    wait_for(lambda: swaps.status("a")["counters"]["context_bytes_written"] > written)  # once it has been quiet
-    wait_for(lambda: len(swaps.files()) == 2)
+    wait_for(lambda: swaps.status("a")["kept_bytes"] > 2.25 * first_turn and len(swaps.files()) == 2)  # after a quiet
     gateway_of(swaps).kill()
     psutil.Process(swaps.status("a")["pid"]).kill()
     assert all(chat.goes_on() for chat in chats)

@@ -120,9 +120,9 @@ class Keeper:
 
     def _sweep(self) -> None:
         keys = {name: self._usable_keys(self.models[name]) for name in {saved.model for saved in self.store.saved}}
+        now, max_age = time.time(), self.settings.config["max-age"]
         for saved in list(self.store.saved):
-            is_expired = not 0 <= time.time() - saved.used_at < self.settings.config["max-age"]
-            if is_expired or saved.key not in keys[saved.model]:
+            if not 0 <= now - saved.used_at < max_age or saved.key not in keys[saved.model]:
                 self.store.drop(saved)
         self.store.make_room()
         self._not_reused = {name for name in self._not_reused if self.models[name].is_listed}

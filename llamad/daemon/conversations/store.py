@@ -166,7 +166,7 @@ class ConversationStore:
     def make_room(self, first: Sequence[Saved] = ()) -> list[Saved]:
         """Delete conversations until the rest are within the limit, and return them. After `first` go the oldest."""
         excess, dropped = sum(saved.size for saved in {*self.saved, *self._in_use}) - self._host.config["max-size"], []
-        for saved in sorted(self.saved, key=lambda saved: saved not in first):
+        for saved in sorted(self.saved, key=lambda saved: saved not in first) if excess > 0 else []:
             if excess > 0 and saved not in self._in_use:
                 excess -= saved.size
                 self.drop(saved)
