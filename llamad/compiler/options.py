@@ -1,7 +1,7 @@
 """The user's options as a whole: what llamad adds to them, and what identifies them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from llamad.config.kinds import truth
 from llamad.config.model import ModelConfig
@@ -44,10 +44,15 @@ def defaults(config: ModelConfig, requested: RequestedOptions, build: Build, hea
         values |= {"ubatch-size": chunk, "batch-size": chunk, "ctx-size": chunk * (slots or 4), "cache-ram": 0}
     if "jinja" in build and not build.options["jinja"].off:
         values["jinja"] = True  # as in every later build; tool calls and template arguments need it
+    return where_unset(config, values, build, requested)
+
+
+def where_unset(
+    config: ModelConfig, values: Mapping[str, object], build: Build, given: Container[str]
+) -> RequestedOptions:
+    """Return those of llamad's own values whose option the build has and the user has not given."""
     entry = Entry(config.source, ("server",), None)
-    return {
-        key: RequestedOption(value, entry) for key, value in values.items() if key in build and key not in requested
-    }
+    return {key: RequestedOption(value, entry) for key, value in values.items() if key in build and key not in given}
 
 
 def turn_on_draft(requested: RequestedOptions, build: Build, draft_type: str) -> None:

@@ -162,11 +162,7 @@ class ServerCompilation(Compilation):
 
     def _no_prompt_cache(self, given: dict[str, str], build: Build) -> list[Argument]:
         values = {"cache-ram": 0, "cache-idle-slots": False}  # left on, the second would log a warning
-        entry = Entry(self.config.source, ("server",), None)
-        unset = {
-            key: RequestedOption(value, entry) for key, value in values.items() if key in build and key not in given
-        }
-        return spell_all(unset, build, self._place_path, self.problems)
+        return spell_all(options.where_unset(self.config, values, build, given), build, self._place_path, self.problems)
 
     def _model(self) -> dict[str, str]:
         config = self.config

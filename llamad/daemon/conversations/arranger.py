@@ -132,15 +132,11 @@ class Arranger:
         """Prepare for a request that takes any slots. It may reuse what the same key's last such request left."""
         await self._save_occupants(scene)
         if not self._own_cache:
-            keeps_foreign = self._is_open_to_all() or owner == self._owner_of_foreign
+            keeps_foreign = self.slots.is_open_to_all or owner == self._owner_of_foreign
             others = [number for number, each in scene.idle.items() if each["chain"]["owner"] != owner]
             await self.slots.erase(scene, others if keeps_foreign else others + scene.foreign)
         self._owner_of_foreign = owner
         return self._answer(scene) | {"most_trusted_occupants": 0}
-
-    def _is_open_to_all(self) -> bool:
-        """Return whether what the gateway does not know must stay, for whoever asks."""
-        return bool(self._launch.endpoint.port or self.slots.has_unnamed)
 
     def _kept(self) -> list[Conversation]:
         return [saved.conversation for saved in self.mover.store.of(self.mover.name) if saved.key == self.mover.key]
@@ -162,7 +158,7 @@ class Arranger:
 
     async def _clear_the_way(self, scene: Scene, number: int, owner: str) -> None:
         """Erase what the request must not see, and what would slow it down in a cache that all slots share."""
-        unwanted = [] if self._is_open_to_all() else scene.foreign
+        unwanted = [] if self.slots.is_open_to_all else scene.foreign
         for other, occupant in scene.idle.items():
             is_in_the_way = self._launch.serving.slots_share_cache and is_dispensable(occupant)
             is_private = occupant["chain"]["owner"] != owner

@@ -53,7 +53,7 @@ class Keeper:
 
     def limit_of(self, model: Model) -> str | None:
         """Return why a model that keeps conversations loses some all the same."""
-        if not settings_key(model.launch):
+        if not (model.launch and model.launch.serving.context_key):
             return None
         not_reused = "this build of llama.cpp could not use the last conversation that was restored; a newer one may"
         return self._limits.get(model.name) or (not_reused if model.name in self._not_reused else None)

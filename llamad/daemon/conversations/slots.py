@@ -69,6 +69,11 @@ class ServerSlots:
             return slot.id not in self._restored
         return slot.filled == 0 or self._emptied.get(slot.id) == slot.task
 
+    @property
+    def is_open_to_all(self) -> bool:
+        """Return whether what the gateway does not know must stay, for whoever asks."""
+        return bool(self.mover.run.launch.endpoint.port or self.has_unnamed)
+
     def is_from_gateway(self, slot: Slot) -> bool:
         return (slot.id, slot.task) in self._from_gateway.items()
 

@@ -35,7 +35,7 @@ async def save(slots: ServerSlots) -> None:
     mover = slots.mover
     async with slots.turn:
         with contextlib.suppress(NoAnswer):
-            if not (mover.run.launch.endpoint.port or slots.has_unnamed) or await in_thread(mover.server.asleep):
+            if not slots.is_open_to_all or await in_thread(mover.server.asleep):
                 return
             scene = await slots.look([], [])
             for slot in sorted((scene.slots[number] for number in scene.foreign), key=lambda slot: slot.task or 0):

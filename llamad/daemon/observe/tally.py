@@ -48,9 +48,6 @@ class Tallies:
     def totals(self, name: str) -> dict[str, float]:
         return self._tallies[name].totals() if name in self._tallies else {}
 
-    def of_latest_process(self, name: str) -> Mapping[str, float]:
-        return self._tallies[name].latest if name in self._tallies else {}
-
     def count(self, name: str, counter: str, amount: float = 1) -> None:
         earlier = self._tallies[name].earlier
         earlier[counter] = earlier.get(counter, 0) + amount
